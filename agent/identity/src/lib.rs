@@ -1,0 +1,111 @@
+//! Works out a process's job and rank from its variables, its command line and its ancestors.
+//!
+//! `identify` is a pure function of a `Context`, so the agent and `gputrace identify` always agree.
+
+mod command;
+mod host;
+mod job;
+mod placement;
+mod process;
+mod secrets;
+mod variables;
+
+use gputrace_schema::JobName;
+use serde::{Deserialize, Serialize};
+
+pub use command::{is_launcher, program_name};
+pub use host::Host;
+pub use job::{AttemptKeys, digest};
+pub use placement::Placement;
+pub use process::{Lineage, Process};
+pub use secrets::masked_command;
+pub use variables::{Variables, for_each_variable, rank_fingerprint};
+
+#[derive(Clone, Debug, Default)]
+pub struct Context {
+    pub variables: Variables,
+    pub host: Host,
+    pub lineage: Lineage,
+    /// The process has set its rank variables itself since it was forked or started.
+    pub set_own_variables: bool,
+    /// The process has finished a step or begun a collective, which helpers do not.
+    pub works_as_rank: bool,
+    /// The nearest ancestor that is recording.
+    pub recording_ancestor: Option<Identity>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Rank,
+    Helper,
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rank => "rank",
+            Self::Helper => "helper",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub job: JobName,
+    /// What gave the job its name. `local` means that nothing is shared with other hosts.
+    pub job_source: String,
+    pub placement: Placement,
+    pub role: Option<Role>,
+    pub attempt: AttemptKeys,
+    pub works_as_rank: bool,
+    /// Bad values that were ignored, a line each.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+}
+
+pub fn identify(context: &Context) -> Identity {
+    let mut warnings = Vec::new();
+    let found = placement::detect(&context.variables, &context.lineage, &mut warnings);
+    let (mut job, mut job_source) = job::name(context, &found, &mut warnings);
+    let mut attempt = job::attempt_keys(context, &found);
+    let (placement, role) = claim(context, found);
+    if let (Some(Role::Helper), Some(ancestor)) = (role, &context.recording_ancestor) {
+        attempt = ancestor.attempt.clone();
+        if job_source == job::LOCAL {
+            (job, job_source) = (ancestor.job.clone(), &ancestor.job_source);
+        }
+    }
+    let works_as_rank = context.works_as_rank;
+    Identity { job, job_source: job_source.into(), placement, role, attempt, works_as_rank, warnings }
+}
+
+/// Decides whether the placement in the variables is this process's own or only inherited.
+fn claim(context: &Context, found: Placement) -> (Placement, Option<Role>) {
+    let helper = (Placement::default(), Some(Role::Helper));
+    let launcher =
+        is_launcher(&context.lineage.own.argv) || context.variables.get("MS_ROLE") == Some("MS_SCHED");
+    if launcher && found.source.as_deref() != Some(placement::OVERRIDE) {
+        return helper;
+    }
+    if found.source.is_none() {
+        return (found, None);
+    }
+    let holder = context.recording_ancestor.as_ref().filter(|ancestor| ancestor.placement == found);
+    if holder.is_some_and(|holder| holder.works_as_rank || !context.works_as_rank) {
+        return helper;
+    }
+    if context.lineage.is_worker() && !context.set_own_variables {
+        if !context.works_as_rank {
+            return helper;
+        }
+        // Workers spawned inside one launched task all carry its number, so it is none of theirs.
+        let shared = context.lineage.root_variables.as_ref().is_some_and(|variables| {
+            placement::detect(variables, &context.lineage, &mut Vec::new()) == found
+        });
+        if shared {
+            return (Placement::default(), None);
+        }
+    }
+    (found, Some(Role::Rank))
+}

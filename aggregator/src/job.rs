@@ -1,0 +1,117 @@
+//! One task a job gathers its deliveries and commits them together.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gputrace_schema::JobName;
+use gputrace_store::{Committed, EncodedFile, JobLog, encode};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::delivery::Delivery;
+use crate::plan::plan;
+use crate::server::Shared;
+
+/// With the agent's 2 s between batches, a row is visible within about 5 s.
+const GATHER: Duration = Duration::from_secs(3);
+/// Ranks exit together, so even those that wait are worth gathering for a moment.
+const GATHER_URGENT: Duration = Duration::from_millis(50);
+const COMMIT_BYTES: usize = 128 << 20;
+const IDLE: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A delivery, the memory that it holds, and where its acknowledgement goes.
+pub struct Waiting {
+    pub delivery: Delivery,
+    pub memory: OwnedSemaphorePermit,
+    pub acknowledged: watch::Sender<u64>,
+}
+
+pub type Inbox = mpsc::UnboundedSender<Waiting>;
+
+/// The inbox is bounded by the memory permits that its items hold.
+pub fn submit(shared: &Arc<Shared>, waiting: Waiting) {
+    let job = waiting.delivery.job.clone();
+    let start = || {
+        let (inbox, receiver) = mpsc::unbounded_channel();
+        tokio::spawn(run(shared.clone(), job.clone(), receiver));
+        inbox
+    };
+    // Sent under the entry's lock, so that the task cannot retire in between.
+    let mut inbox = shared.jobs.entry(job.clone()).or_insert_with(start);
+    if let Err(unsent) = inbox.send(waiting) {
+        *inbox = start();
+        let _ = inbox.send(unsent.0);
+    }
+}
+
+async fn run(shared: Arc<Shared>, job: JobName, mut inbox: mpsc::UnboundedReceiver<Waiting>) {
+    let mut log = JobLog::new(shared.store.clone(), job.clone());
+    loop {
+        let Ok(Some(first)) = timeout(IDLE, inbox.recv()).await else {
+            match shared.jobs.remove_if(&job, |_, _| inbox.is_empty()) {
+                Some(_) => return,
+                None => continue,
+            }
+        };
+        let gathered = gather(&shared, first, &mut inbox).await;
+        let mut last_error = String::new();
+        while let Err(error) = commit(&mut log, &gathered).await {
+            // Errors name a file, and each try has new ones.
+            let cause = error.rsplit(": ").next().unwrap_or_default();
+            if cause != last_error {
+                shared.observer.warn(&format!("job {job} is held back until the store works: {error}"));
+                last_error = cause.into();
+            }
+            sleep(RETRY).await;
+        }
+        for waiting in gathered {
+            shared.observer.stored(&job, waiting.delivery.process);
+            waiting.acknowledged.send_replace(waiting.delivery.seq);
+        }
+    }
+}
+
+async fn gather(
+    shared: &Shared,
+    first: Waiting,
+    inbox: &mut mpsc::UnboundedReceiver<Waiting>,
+) -> Vec<Waiting> {
+    let (mut gathered, mut bytes, mut deadline) = (Vec::new(), 0, Instant::now() + GATHER);
+    let mut next = Some(first);
+    while let Some(waiting) = next {
+        if waiting.delivery.urgent {
+            deadline = deadline.min(Instant::now() + GATHER_URGENT);
+        }
+        bytes += waiting.memory.num_permits();
+        gathered.push(waiting);
+        if bytes >= COMMIT_BYTES {
+            break;
+        }
+        next = tokio::select! {
+            biased;
+            waiting = inbox.recv() => waiting,
+            () = sleep_until(deadline) => None,
+            () = shared.stopping() => None,
+            () = shared.short_of_memory.notified() => None,
+        };
+    }
+    gathered
+}
+
+async fn commit(log: &mut JobLog, gathered: &[Waiting]) -> Result<(), String> {
+    loop {
+        let ledger = log.catch_up().await.map_err(|error| error.to_string())?;
+        let plan = plan(ledger, gathered.iter().map(|waiting| &waiting.delivery));
+        if plan.changes.progress.is_empty() {
+            return Ok(());
+        }
+        let encode_all = move || plan.parts.into_iter().map(|(table, parts)| encode(table, parts)).collect();
+        let files: gputrace_store::Result<Vec<EncodedFile>> =
+            tokio::task::spawn_blocking(encode_all).await.map_err(|error| error.to_string())?;
+        let files = files.map_err(|error| error.to_string())?;
+        if log.commit(files, plan.changes).await.map_err(|error| error.to_string())? == Committed::Yes {
+            return Ok(());
+        }
+    }
+}

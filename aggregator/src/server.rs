@@ -1,0 +1,130 @@
+//! Starting and stopping the server, and the state that its tasks share.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use gputrace_proto::MAX_MESSAGE_BYTES;
+use gputrace_proto::ingest_server::IngestServer;
+use gputrace_schema::JobName;
+use gputrace_store::Store;
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::TcpListenerStream;
+use tonic::transport::Server;
+use tonic::{Code, Status};
+use uuid::Uuid;
+
+use crate::job::Inbox;
+use crate::stream::Service;
+
+/// Decoded rows that may wait for a commit. Past this the server stops reading.
+const MEMORY_BYTES: u32 = 512 << 20;
+const FLUSH_LIMIT: Duration = Duration::from_secs(20);
+const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
+const KEEPALIVE: Duration = Duration::from_secs(60);
+const REPEAT_REFUSAL_AFTER: Duration = Duration::from_secs(60);
+
+pub trait Observer: Send + Sync {
+    /// A refusal or a store failure, in a line. Text from the network in it is escaped.
+    fn warn(&self, message: &str);
+
+    /// A batch of this process is in the store.
+    fn stored(&self, _job: &JobName, _process: Uuid) {}
+}
+
+pub struct Options {
+    pub token: Option<String>,
+    pub observer: Arc<dyn Observer>,
+}
+
+/// The server stopped with batches that the store would not take. Their agents still hold them.
+#[derive(Debug)]
+pub struct Unflushed;
+
+pub(crate) struct Shared {
+    pub store: Store,
+    pub authorization: Option<String>,
+    pub observer: Arc<dyn Observer>,
+    pub jobs: DashMap<JobName, Inbox>,
+    pub memory: Arc<Semaphore>,
+    pub short_of_memory: Notify,
+    stop: watch::Sender<bool>,
+    last_refusal: Mutex<Option<(String, Instant)>>,
+}
+
+impl Shared {
+    pub async fn stopping(&self) {
+        let _ = self.stop.subscribe().wait_for(|&stop| stop).await;
+    }
+
+    /// Thousands of agents with one fault would otherwise flood the log.
+    pub fn report_refusal(&self, peer: &str, status: &Status) {
+        let Ok(mut last) = self.last_refusal.lock() else { return };
+        let is_repeat = |(message, at): &(String, Instant)| {
+            message == status.message() && at.elapsed() < REPEAT_REFUSAL_AFTER
+        };
+        if status.code() != Code::Unavailable && !last.as_ref().is_some_and(is_repeat) {
+            *last = Some((status.message().into(), Instant::now()));
+            let message: String =
+                status.message().chars().map(|c| if c.is_control() { '?' } else { c }).collect();
+            self.observer.warn(&format!("from {peer}: {message}"));
+        }
+    }
+}
+
+/// Serves until `shutdown` ends, then commits what it has received.
+pub async fn serve(
+    listener: TcpListener,
+    store: Store,
+    options: Options,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), Unflushed> {
+    let shared = Arc::new(Shared {
+        store,
+        authorization: options.token.as_deref().map(gputrace_proto::bearer),
+        observer: options.observer,
+        jobs: DashMap::new(),
+        memory: Arc::new(Semaphore::new(MEMORY_BYTES as usize)),
+        short_of_memory: Notify::new(),
+        stop: watch::Sender::new(false),
+        last_refusal: Mutex::new(None),
+    });
+    let mut server = tokio::spawn(accept(listener, shared.clone()));
+    shutdown.await;
+    shared.stop.send_replace(true);
+    let flushed = timeout(FLUSH_LIMIT, shared.memory.acquire_many(MEMORY_BYTES)).await.is_ok();
+    shared.memory.close();
+    let _ = timeout(GOODBYE_LIMIT, &mut server).await;
+    server.abort();
+    if flushed { Ok(()) } else { Err(Unflushed) }
+}
+
+async fn accept(listener: TcpListener, shared: Arc<Shared>) {
+    let observer = shared.observer.clone();
+    let connections = TcpListenerStream::new(listener).then(move |accepted| {
+        let observer = observer.clone();
+        async move {
+            match accepted {
+                Ok(connection) => connection.set_nodelay(true).ok().map(|()| connection),
+                // Out of descriptors, most likely. That passes, so it must not end the server.
+                Err(error) => {
+                    observer.warn(&format!("cannot accept a connection: {error}"));
+                    sleep(Duration::from_secs(1)).await;
+                    None
+                }
+            }
+        }
+    });
+    let connections = connections.filter_map(|connection| connection.map(Ok::<_, std::io::Error>));
+    let service = IngestServer::new(Service(shared.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let served = Server::builder()
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_keepalive_timeout(Some(KEEPALIVE))
+        .serve_with_incoming_shutdown(service, connections, shared.stopping());
+    if let Err(error) = served.await {
+        shared.observer.warn(&format!("the server failed: {error}"));
+    }
+}

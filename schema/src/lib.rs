@@ -1,0 +1,24 @@
+//! The tables that every part of gputrace shares, and the rules for classing and summarising rows.
+//!
+//! Each table is declared once, in `tables.rs`. Arrow schemas, typed rows, the DuckDB views and the
+//! table reference all derive from that declaration.
+
+mod builder;
+mod cell;
+pub mod classify;
+mod declare;
+pub mod flags;
+mod histogram;
+mod intervals;
+pub mod ipc;
+mod job_name;
+pub mod reference;
+mod summary;
+mod tables;
+
+pub use builder::{Rows, constant_text};
+pub use declare::{Column, OWNER_COLUMNS, Owner, Row, Table, owners};
+pub use intervals::DeviceTime;
+pub use job_name::{JobName, JobNameError};
+pub use summary::{Sample, SummaryKind, Window};
+pub use tables::*;

@@ -1,0 +1,366 @@
+//! Every table. The comments here are the table reference: `docs/tables.md` is generated from them.
+//!
+//! A released table's columns are frozen, since one added column breaks DuckDB and Polars on old
+//! files. Later fields go into `attrs` or a new table, so some columns have no source yet.
+
+crate::declare::tables! {
+    /// A revision of a process's identity or state. The highest `revision` is the current one.
+    Processes, "processes", ProcessRow<'a> {
+        /// When this revision was made.
+        time_ns: i64,
+        /// Counts up within the process.
+        revision: i32,
+        /// When the process started.
+        started_ns: Option<i64>,
+        /// The host name.
+        host: Option<&'a str>,
+        /// The Kubernetes or Slurm node, else the host name.
+        node: Option<&'a str>,
+        /// The Kubernetes pod.
+        pod: Option<&'a str>,
+        /// The Kubernetes namespace.
+        namespace: Option<&'a str>,
+        /// The user's name, else their number.
+        user: Option<&'a str>,
+        /// `GPUTRACE_LABELS`, as a JSON object.
+        labels: Option<&'a str>,
+        /// The process id.
+        pid: Option<i32>,
+        /// The parent's process id.
+        parent_pid: Option<i32>,
+        /// The rank within its node.
+        local_rank: Option<i32>,
+        /// The number of ranks.
+        world_size: Option<i32>,
+        /// The node's index in the job.
+        node_rank: Option<i32>,
+        /// What gave the rank, such as `torchrun` or `slurm`.
+        source: Option<&'a str>,
+        /// `rank`, or `helper` for a launcher or a rank's worker. Null where nothing tells.
+        role: Option<&'a str>,
+        /// The command line, with secrets masked.
+        command: Option<&'a str>,
+        /// Library versions, as a JSON object.
+        versions: Option<&'a str>,
+        /// The launcher and device variables that were set, as a JSON object.
+        environment: Option<&'a str>,
+        /// `running`, `exited`, or `lost` if it ended with no goodbye (a signal, `_exit` or `exec`).
+        state: &'a str,
+        /// The exit status.
+        exit_code: Option<i32>,
+        /// The signal that ended it, where `gputrace run` saw that.
+        signal: Option<i32>,
+    }
+
+    /// A device as one process sees it.
+    Devices, "devices", DeviceRow<'a> {
+        /// When it was seen.
+        time_ns: i64,
+        /// The index within the process, as other tables use it.
+        device: i32,
+        /// The index on the host. No source fills it yet; use `uuid`.
+        physical_device: Option<i32>,
+        /// `nvidia`.
+        vendor: Option<&'a str>,
+        /// The model.
+        name: Option<&'a str>,
+        /// As `nvidia-smi -L` prints it.
+        uuid: Option<&'a str>,
+        /// Total memory.
+        memory_bytes: Option<i64>,
+        /// Such as `sm_90`.
+        architecture: Option<&'a str>,
+        /// Multiprocessors.
+        compute_units: Option<i32>,
+        /// No source fills it yet.
+        pci_bus_id: Option<&'a str>,
+    }
+
+    /// A kernel's run on a device.
+    Kernels, "kernels", KernelRow<'a> {
+        /// Null if the vendor gave no time.
+        start_ns: Option<i64>,
+        /// Null if it was not timed or never ended.
+        duration_ns: Option<i64>,
+        /// Demangled.
+        name: &'a str,
+        /// `compute` or `communication`.
+        category: &'a str,
+        /// The index within the process.
+        device: Option<i32>,
+        /// The vendor's stream id.
+        stream: Option<i64>,
+        /// The launching row of `calls`, within the process.
+        correlation: Option<i64>,
+        /// Blocks in x.
+        grid_x: Option<i32>,
+        /// Blocks in y.
+        grid_y: Option<i32>,
+        /// Blocks in z.
+        grid_z: Option<i32>,
+        /// Threads a block in x.
+        block_x: Option<i32>,
+        /// Threads a block in y.
+        block_y: Option<i32>,
+        /// Threads a block in z.
+        block_z: Option<i32>,
+        /// Registers a thread.
+        registers: Option<i32>,
+        /// Static and dynamic shared memory a block.
+        shared_bytes: Option<i32>,
+        /// The graph that it ran in.
+        graph: Option<i64>,
+        /// The hash of the code object that it ran from. No source fills it yet.
+        code: Option<&'a str>,
+        /// The step that launched it.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// A device copy or fill.
+    Copies, "copies", CopyRow<'a> {
+        /// Null if the vendor gave no time.
+        start_ns: Option<i64>,
+        /// Null if it was not timed or never ended.
+        duration_ns: Option<i64>,
+        /// `host_to_device`, `device_to_host`, `device_to_device`, `host_to_host`, `peer`, `fill` or
+        /// `unknown`.
+        kind: &'a str,
+        /// The size.
+        bytes: Option<i64>,
+        /// The index within the process.
+        device: Option<i32>,
+        /// The other device of a `peer` copy.
+        peer_device: Option<i32>,
+        /// The vendor's stream id.
+        stream: Option<i64>,
+        /// The issuing row of `calls`, within the process.
+        correlation: Option<i64>,
+        /// The graph that it ran in.
+        graph: Option<i64>,
+        /// The step that issued it.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// A call into a vendor's runtime or driver.
+    Calls, "calls", CallRow<'a> {
+        /// Null if the vendor gave no time.
+        start_ns: Option<i64>,
+        /// Null if it was not timed or never returned.
+        duration_ns: Option<i64>,
+        /// The function, without its version suffix.
+        name: &'a str,
+        /// The kernel's thread id.
+        thread: Option<i64>,
+        /// Unique within the process.
+        correlation: Option<i64>,
+        /// The vendor's result code; 0 is success.
+        result: Option<i32>,
+        /// The kernel that it launched. Null for a graph, and if the kernel was reported over 2 s later.
+        kernel: Option<&'a str>,
+        /// The launch's grid and block. No source fills it yet; join `kernels`.
+        shape: Option<&'a str>,
+        /// The device that it addressed. No source fills it yet.
+        device: Option<i32>,
+        /// The stream that it addressed. No source fills it yet.
+        stream: Option<i64>,
+        /// The caller's stack. No source fills it yet.
+        stack: Option<i64>,
+        /// The step in which it began.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// A finished span, or a mark, on the host. Spans that never ended are in `pending`.
+    Ranges, "ranges", RangeRow<'a> {
+        /// When it began.
+        start_ns: Option<i64>,
+        /// 0 for a mark.
+        duration_ns: Option<i64>,
+        /// As the program gave it.
+        name: &'a str,
+        /// `user`, `mark`, `data` (waiting for a data loader) or `optimizer`.
+        kind: &'a str,
+        /// The kernel's id of the thread that began it.
+        thread: Option<i64>,
+        /// `nvtx` or `pytorch`.
+        source: Option<&'a str>,
+        /// The NVTX domain; null for the default one.
+        domain: Option<&'a str>,
+        /// An operator's id. No source fills it yet.
+        correlation: Option<i64>,
+        /// The step in which it began.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// One rank's part in one operation, written once, when it or its process ends.
+    Collectives, "collectives", CollectiveRow<'a> {
+        /// When it began.
+        start_ns: Option<i64>,
+        /// Null if it never ended.
+        duration_ns: Option<i64>,
+        /// `all_reduce`, `all_gather`, `broadcast`, `barrier`, `send`, `recv` and so on.
+        op: &'a str,
+        /// The communicator, equal on all members. No source fills it yet.
+        comm: Option<&'a str>,
+        /// The order of issue within `comm`. No source fills it yet.
+        seq: Option<i64>,
+        /// The other end of a send or receive, or the root. No source fills it yet.
+        peer: Option<i32>,
+        /// The size. No source fills it yet.
+        bytes: Option<i64>,
+        /// The element type. No source fills it yet.
+        dtype: Option<&'a str>,
+        /// `host` or `device`. Under `host`, a Gloo row covers the wait for peers and an NCCL row only
+        /// the enqueueing.
+        timing: &'a str,
+        /// Such as `gloo` or `nccl`.
+        backend: Option<&'a str>,
+        /// The kernel's id of the thread that began it.
+        thread: Option<i64>,
+        /// The index within the process. No source fills it yet.
+        device: Option<i32>,
+        /// The vendor's stream id. No source fills it yet.
+        stream: Option<i64>,
+        /// The launching row of `calls`. No source fills it yet.
+        correlation: Option<i64>,
+        /// The step in which it began.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// A finished step of one rank.
+    Steps, "steps", StepRow<'a> {
+        /// When it began.
+        start_ns: i64,
+        /// Its length on the host.
+        duration_ns: i64,
+        /// `explicit` or `optimizer`.
+        source: &'a str,
+        /// A serving step's phase. No source fills it yet.
+        phase: Option<&'a str>,
+        /// No source fills it yet.
+        batch_size: Option<i64>,
+        /// No source fills it yet.
+        tokens: Option<i64>,
+        /// The step's number, from 0.
+        step: i64,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// One name's totals over a window of 5 to 10 s.
+    Summaries, "summaries", SummaryRow<'a> {
+        /// When the window opened.
+        start_ns: i64,
+        /// The window's length.
+        duration_ns: i64,
+        /// `kernel`, `copy`, `call`, `range`, `data`, `optimizer`, `collective` or `device`.
+        kind: &'a str,
+        /// The kernel, copy kind, function, range or operation; `(other)` past 512 names a window. For
+        /// `device`: the time covered by `compute` kernels, by `communication` kernels, by any `kernel`,
+        /// or by any kernel or copy (`busy`).
+        name: &'a str,
+        /// The index within the process, for work on a device.
+        device: Option<i32>,
+        /// The communicator. No source fills it yet.
+        comm: Option<&'a str>,
+        /// The first step that finished in the window.
+        first_step: Option<i64>,
+        /// The last step that finished in the window.
+        last_step: Option<i64>,
+        /// Events, including those with no usable time. Null for `device`.
+        count: Option<i64>,
+        /// The exact sum of the usable durations.
+        total_ns: Option<i64>,
+        /// The shortest.
+        min_ns: Option<i64>,
+        /// The median, within 7%.
+        p50_ns: Option<i64>,
+        /// The 90th percentile, within 7%.
+        p90_ns: Option<i64>,
+        /// The 99th percentile, within 7%.
+        p99_ns: Option<i64>,
+        /// The longest.
+        max_ns: Option<i64>,
+        /// The sum of sizes, where known.
+        bytes: Option<i64>,
+    }
+
+    /// A sign of life, every 2 s and at the end.
+    Heartbeats, "heartbeats", HeartbeatRow<'a> {
+        /// The host's wall clock.
+        time_ns: i64,
+        /// The host's monotonic clock at that moment.
+        monotonic_ns: Option<i64>,
+        /// When the latest event ended.
+        progress_ns: Option<i64>,
+        /// Whether nothing has ended for `GPUTRACE_STALL`.
+        stalled: Option<bool>,
+        /// Events recorded so far.
+        events: Option<i64>,
+        /// Spans open now.
+        open: Option<i32>,
+        /// The step under way.
+        step: Option<i64>,
+    }
+
+    /// A span that was open at a heartbeat: at most 128, collectives first, then the oldest.
+    Pending, "pending", PendingRow<'a> {
+        /// The heartbeat's `time_ns`.
+        time_ns: i64,
+        /// When the span began.
+        start_ns: Option<i64>,
+        /// `collective`, or a `kind` of `ranges`.
+        kind: &'a str,
+        /// The range's name, or the collective's `op`.
+        name: &'a str,
+        /// The kernel's id of the thread that began it.
+        thread: Option<i64>,
+        /// The operation, for a collective.
+        op: Option<&'a str>,
+        /// As in `collectives`.
+        comm: Option<&'a str>,
+        /// As in `collectives`.
+        seq: Option<i64>,
+        /// As in `collectives`.
+        peer: Option<i32>,
+        /// As in `collectives`.
+        bytes: Option<i64>,
+        /// As in `collectives`.
+        dtype: Option<&'a str>,
+        /// As in `collectives`.
+        device: Option<i32>,
+        /// As in `collectives`.
+        stream: Option<i64>,
+        /// As in `collectives`.
+        correlation: Option<i64>,
+        /// The step in which it began.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// Something that was not recorded, or was recorded and lost.
+    Gaps, "gaps", GapRow<'a> {
+        /// When it was noticed.
+        time_ns: i64,
+        /// How long it lasted. No source fills it yet.
+        duration_ns: Option<i64>,
+        /// The part that missed it: see [the list of gaps](delivery.md#gaps).
+        source: &'a str,
+        /// `dropped`, `unavailable`, `untimed` or `duplicate_rank`.
+        reason: &'a str,
+        /// Events or rows. Null where they cannot be counted.
+        count: Option<i64>,
+        /// The cause, in a sentence.
+        detail: Option<&'a str>,
+    }
+}

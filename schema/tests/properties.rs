@@ -1,0 +1,84 @@
+use gputrace_schema::classify::Category;
+use gputrace_schema::{DeviceTime, RangeRow, Row, Rows, Sample, SummaryKind, SummaryRow, Table, Window, ipc};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn closed(window: Window) -> arrow_array::RecordBatch {
+    let mut rows = Rows::default();
+    window.close(1, &mut rows);
+    rows.finish().next().unwrap().1
+}
+
+fn range_sample(name: &str, duration_ns: i64) -> Sample<'_> {
+    Sample { kind: SummaryKind::Range, name, device: None, duration_ns: Some(duration_ns), bytes: None }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn totals_are_exact_and_quantiles_within_seven_percent(
+        mut durations in vec((0..40u32, any::<u32>()).prop_map(|(bits, value)| i64::from(value) % (1 << bits)), 1..200),
+    ) {
+        let mut window = Window::default();
+        durations.iter().for_each(|&duration| window.add(range_sample("a", duration)));
+        let batch = closed(window);
+        let row = SummaryRow::read(&batch).unwrap().next().unwrap();
+        durations.sort();
+        prop_assert_eq!((row.count, row.total_ns), (Some(durations.len() as i64), Some(durations.iter().sum())));
+        for (percent, found) in [(50, row.p50_ns), (90, row.p90_ns), (99, row.p99_ns)] {
+            let exact = durations[(durations.len() * percent).div_ceil(100) - 1];
+            prop_assert!((found.unwrap() - exact).abs() * 100 <= exact * 7, "{:?} for {}", found, exact);
+        }
+    }
+
+    #[test]
+    fn device_time_counts_overlaps_once(work in vec((0..200i64, 0..30i64, 0..3usize), 1..40)) {
+        let categories = [Some(Category::Compute), Some(Category::Communication), None];
+        let (mut window, mut seen) = (Window::default(), DeviceTime::default());
+        for &(start, length, class) in &work {
+            window.cover(&mut seen, 0, categories[class], start, start + length);
+        }
+        let batch = closed(window);
+        let totals: Vec<_> = SummaryRow::read(&batch).unwrap().map(|row| (row.name, row.total_ns.unwrap())).collect();
+        let covered = |classes: &[usize]| {
+            let busy_at = |now: &i64| work.iter().any(|(start, length, class)| classes.contains(class) && (*start..start + length).contains(now));
+            (0..230).filter(busy_at).count() as i64
+        };
+        let expected = [("compute", &[0][..]), ("communication", &[1]), ("kernel", &[0, 1]), ("busy", &[0, 1, 2])];
+        prop_assert_eq!(totals, expected.map(|(name, classes)| (name, covered(classes))));
+    }
+
+    #[test]
+    fn rows_cross_the_wire_whole_and_damage_never_panics(
+        ranges in vec((any::<Option<i64>>(), ".{0,8}"), 1..20),
+        damage in vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+    ) {
+        let sent: Vec<_> = ranges.iter().map(|(start_ns, name)| RangeRow { start_ns: *start_ns, name, ..RangeRow::default() }).collect();
+        let mut rows = Rows::default();
+        sent.iter().for_each(|row| rows.push(row));
+        let frame = ipc::encode(&rows.finish().next().unwrap().1).unwrap();
+        let batch = ipc::decode(Table::Ranges, &frame).unwrap();
+        prop_assert_eq!(RangeRow::read(&batch).unwrap().collect::<Vec<_>>(), sent);
+        prop_assert!(ipc::decode(Table::Steps, &frame).is_err());
+
+        let mut stream = zstd::bulk::decompress(&frame, 1 << 20).unwrap();
+        for (place, byte) in damage {
+            *place.get_mut(&mut stream) = byte;
+        }
+        if let Ok(batch) = ipc::decode(Table::Ranges, &zstd::bulk::compress(&stream, 1).unwrap()) {
+            prop_assert_eq!(RangeRow::read(&batch).unwrap().count(), batch.num_rows());
+        }
+    }
+}
+
+#[test]
+fn names_past_the_cap_are_folded_and_still_counted() {
+    let mut window = Window::default();
+    (0..2000).for_each(|number| window.add(range_sample(&format!("request {number}"), 3)));
+    let batch = closed(window);
+    let rows: Vec<_> = SummaryRow::read(&batch).unwrap().collect();
+    assert_eq!((rows.len(), rows[512].name), (513, "(other)"));
+    assert_eq!(rows.iter().map(|row| row.total_ns.unwrap()).sum::<i64>(), 6000);
+}

@@ -1,0 +1,27 @@
+//! What can go wrong with a store. Each error names the place and the cause.
+
+use std::error::Error;
+
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{0:?} is not a gputrace store: {1}")]
+    NotAStore(String, &'static str),
+    #[error("{0:?}: only a folder can be a store in this version")]
+    Unsupported(String),
+    #[error("{store:?} has format {found}, and this version reads up to {known}: upgrade gputrace")]
+    Newer { store: String, found: u32, known: u32 },
+    #[error("cannot {action} {place:?}: {cause}")]
+    Failed { action: &'static str, place: String, cause: Box<dyn Error + Send + Sync> },
+}
+
+pub(crate) trait Doing<T> {
+    fn doing(self, action: &'static str, place: impl ToString) -> Result<T>;
+}
+
+impl<T, E: Into<Box<dyn Error + Send + Sync>>> Doing<T> for std::result::Result<T, E> {
+    fn doing(self, action: &'static str, place: impl ToString) -> Result<T> {
+        self.map_err(|cause| StoreError::Failed { action, place: place.to_string(), cause: cause.into() })
+    }
+}

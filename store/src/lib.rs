@@ -1,0 +1,15 @@
+//! Parquet on `object_store`: the layout, the commit protocol and scans. See `docs/store.md`.
+
+mod commit;
+mod error;
+mod file;
+mod layout;
+mod ledger;
+mod scan;
+mod store;
+
+pub use commit::{Committed, JobLog};
+pub use error::{Result, StoreError};
+pub use file::{EncodedFile, Part, encode};
+pub use ledger::{Changes, Ending, Ledger, Member, Progress};
+pub use store::Store;
