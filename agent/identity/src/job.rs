@@ -41,15 +41,9 @@ fn shared(source: &'static str, id: impl Into<String>) -> Shared {
     Shared { source, id: id.into() }
 }
 
-pub(crate) fn name(
-    context: &Context,
-    found: &Placement,
-    warnings: &mut Vec<String>,
-) -> (JobName, &'static str) {
-    match context.variables.get("GPUTRACE_JOB").map(str::parse) {
-        Some(Ok(job)) => return (job, placement::OVERRIDE),
-        Some(Err(error)) => warnings.push(format!("GPUTRACE_JOB: {error}; ignored")),
-        None => {}
+pub(crate) fn name(context: &Context, found: &Placement) -> (JobName, &'static str) {
+    if let Some(job) = context.variables.get("GPUTRACE_JOB").and_then(|text| text.parse().ok()) {
+        return (job, placement::OVERRIDE);
     }
     let known = scheduler_job(context)
         .or_else(|| launch(context))

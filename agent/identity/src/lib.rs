@@ -59,15 +59,11 @@ pub struct Identity {
     pub role: Option<Role>,
     pub attempt: AttemptKeys,
     pub works_as_rank: bool,
-    /// Bad values that were ignored, a line each.
-    #[serde(skip)]
-    pub warnings: Vec<String>,
 }
 
 pub fn identify(context: &Context) -> Identity {
-    let mut warnings = Vec::new();
-    let found = placement::detect(&context.variables, &context.lineage, &mut warnings);
-    let (mut job, mut job_source) = job::name(context, &found, &mut warnings);
+    let found = placement::detect(&context.variables, &context.lineage);
+    let (mut job, mut job_source) = job::name(context, &found);
     let mut attempt = job::attempt_keys(context, &found);
     let (placement, role) = claim(context, found);
     if let (Some(Role::Helper), Some(ancestor)) = (role, &context.recording_ancestor) {
@@ -77,7 +73,16 @@ pub fn identify(context: &Context) -> Identity {
         }
     }
     let works_as_rank = context.works_as_rank;
-    Identity { job, job_source: job_source.into(), placement, role, attempt, works_as_rank, warnings }
+    Identity { job, job_source: job_source.into(), placement, role, attempt, works_as_rank }
+}
+
+/// A line for each override that `identify` ignores.
+pub fn warnings(variables: &Variables) -> Vec<String> {
+    let job = variables.get("GPUTRACE_JOB").and_then(|text| text.parse::<JobName>().err());
+    let rank = variables.get("GPUTRACE_RANK").filter(|text| variables::number(text).is_none());
+    let job = job.map(|error| format!("GPUTRACE_JOB is ignored: {error}"));
+    let rank = rank.map(|text| format!("GPUTRACE_RANK={text:?} is ignored: expected a whole number from 0"));
+    job.into_iter().chain(rank).collect()
 }
 
 /// Decides whether the placement in the variables is this process's own or only inherited.
@@ -100,9 +105,11 @@ fn claim(context: &Context, found: Placement) -> (Placement, Option<Role>) {
             return helper;
         }
         // Workers spawned inside one launched task all carry its number, so it is none of theirs.
-        let shared = context.lineage.root_variables.as_ref().is_some_and(|variables| {
-            placement::detect(variables, &context.lineage, &mut Vec::new()) == found
-        });
+        let shared = context
+            .lineage
+            .root_variables
+            .as_ref()
+            .is_some_and(|variables| placement::detect(variables, &context.lineage) == found);
         if shared {
             return (Placement::default(), None);
         }

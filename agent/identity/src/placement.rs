@@ -99,7 +99,7 @@ impl Placement {
     }
 }
 
-pub(crate) fn detect(variables: &Variables, lineage: &Lineage, warnings: &mut Vec<String>) -> Placement {
+pub(crate) fn detect(variables: &Variables, lineage: &Lineage) -> Placement {
     let read = |launcher: &Launcher| launcher.read(variables);
     let candidates = (PER_PROCESS.iter().map(read))
         .chain([lightning(variables)])
@@ -116,15 +116,10 @@ pub(crate) fn detect(variables: &Variables, lineage: &Lineage, warnings: &mut Ve
     if found.source.is_some() && found.node_rank.is_none() {
         found.node_rank = variables.number(POD_INDEXES);
     }
-    if let Some(text) = variables.get("GPUTRACE_RANK") {
-        match number(text) {
-            Some(rank) => {
-                found.rank = Some(rank);
-                found.world_size = found.world_size.filter(|&size| rank < size);
-                found.source = Some(OVERRIDE.into());
-            }
-            None => warnings.push(format!("GPUTRACE_RANK={text:?} is not a whole number from 0; ignored")),
-        }
+    if let Some(rank) = variables.number(&["GPUTRACE_RANK"]) {
+        found.rank = Some(rank);
+        found.world_size = found.world_size.filter(|&size| rank < size);
+        found.source = Some(OVERRIDE.into());
     }
     found
 }

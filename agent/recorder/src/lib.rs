@@ -1,1 +1,33 @@
+//! What runs inside a rank between a source and the network.
+//!
+//! - `hook` runs on the application's threads, and only appends to the `ring`.
+//! - `ship` runs on one thread of its own: it seals batches, spools them and sends them.
+//! - `recovery` does the same for processes that died, here or from the command line.
 
+mod clock;
+mod collector;
+mod config;
+mod folders;
+mod hook;
+mod lock;
+mod log;
+mod loss;
+mod manifest;
+pub mod recovery;
+mod ring;
+mod ship;
+mod sys;
+
+pub use clock::monotonic_ns;
+pub use collector::Collector;
+pub use config::{Config, Wanted};
+pub use hook::process::{config, exit_deadline, install, is_launcher, is_running};
+pub use hook::recorder::{Recorder, running};
+pub use hook::threads::spawn;
+pub use hook::writer::{Writer, record, record_if_running};
+pub use loss::{Loss, Source};
+pub use ring::record::{
+    Activity, CallBody, CopyBody, Device, KernelBody, MAX_NAME_BYTES, Note, Queue, SpanKind, UNKNOWN,
+};
+pub use ring::slots::Span;
+pub use sys::discreetly;

@@ -1,0 +1,194 @@
+//! The thread that flushes CUPTI and reads its buffers. It is not the shipping thread, because calls
+//! into the driver need the application's descriptors.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread::sleep;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use gputrace_recorder::{
+    Config, Loss, Note, Source, UNKNOWN, Writer, monotonic_ns, record_if_running, running,
+};
+
+use super::api::{Cupti, Layer, Started};
+use super::buffers;
+use super::join::{Call, Joined, Joiner, Work};
+use super::names::{self, KernelNames};
+use super::records::{self, Record};
+
+const POLL: Duration = Duration::from_millis(20);
+const NAP: Duration = Duration::from_millis(1);
+/// CUPTI's own timer hands over only full buffers.
+const FLUSH_EVERY_NS: i64 = 500_000_000;
+/// How much of the exit's time is left for sending.
+const LEAVE_AT_EXIT_NS: i64 = 1_000_000_000;
+/// This thread, unlike the application's, can wait for room in the ring.
+const WAIT_ABOVE_FILL: f32 = 0.6;
+const ROOM_LIMIT_NS: i64 = 200_000_000;
+
+static EXITING: AtomicBool = AtomicBool::new(false);
+static DONE: AtomicBool = AtomicBool::new(false);
+
+fn write(work: impl FnOnce(&mut Writer)) {
+    record_if_running(Source::Cupti, work);
+}
+
+/// Starts the thread, which also reports a failure to attach: the ring may not be ready yet.
+pub fn start(config: &'static Config, started: Result<Started, String>) {
+    let demangler = KernelNames::demangler();
+    let spawned = gputrace_recorder::spawn(c"gputrace-cupti", move || {
+        while running().is_none() && gputrace_recorder::is_running() {
+            sleep(NAP);
+        }
+        match started {
+            Ok((cupti, refusals)) => Reader::new(config, cupti, KernelNames::new(demangler)).run(refusals),
+            Err(why) => write(|writer| writer.unavailable(&why)),
+        }
+        DONE.store(true, Release);
+    });
+    match spawned {
+        // SAFETY: the handler stays valid. Registered now, it runs before those that the driver has.
+        Ok(()) => drop(unsafe { libc::atexit(at_exit) }),
+        Err(error) => write(|writer| writer.unavailable(&format!("Cannot start a thread: {error}."))),
+    }
+}
+
+extern "C" fn at_exit() {
+    if !super::is_owner() {
+        return;
+    }
+    gputrace_recorder::discreetly(|| {
+        let deadline_ns = gputrace_recorder::exit_deadline() - LEAVE_AT_EXIT_NS;
+        EXITING.store(true, Release);
+        while !DONE.load(Acquire) {
+            if monotonic_ns() >= deadline_ns {
+                return write(|writer| {
+                    writer.unavailable("The last flush did not end in time, so the last records are lost.")
+                });
+            }
+            sleep(NAP);
+        }
+    });
+}
+
+struct Reader {
+    config: &'static Config,
+    cupti: &'static Cupti,
+    kernel_names: KernelNames,
+    /// A function's name and whether it launches; `None` for a query.
+    functions: HashMap<(Layer, u32), Option<(&'static str, bool)>>,
+    joiner: Joiner,
+    devices: BTreeSet<i32>,
+    reported: BTreeSet<String>,
+}
+
+impl Reader {
+    fn new(config: &'static Config, cupti: &'static Cupti, kernel_names: KernelNames) -> Self {
+        let (functions, joiner, devices, reported) = Default::default();
+        Self { config, cupti, kernel_names, functions, joiner, devices, reported }
+    }
+
+    fn report_once(&mut self, failure: String) {
+        if !self.reported.contains(&failure) {
+            write(|writer| writer.unavailable(&failure));
+            self.reported.insert(failure);
+        }
+    }
+
+    fn run(mut self, refusals: Vec<String>) {
+        write(|writer| {
+            writer.note(&Note::Version { library: "cupti".into(), version: self.cupti.version.to_string() });
+            writer.note(&Note::Buffering);
+        });
+        refusals.into_iter().for_each(|refusal| self.report_once(refusal));
+        let mut flush_at_ns = monotonic_ns() + FLUSH_EVERY_NS;
+        loop {
+            sleep(POLL);
+            let is_last = EXITING.load(Acquire);
+            if is_last || monotonic_ns() >= flush_at_ns {
+                self.read_buffers();
+                self.flush(is_last);
+                flush_at_ns = monotonic_ns() + FLUSH_EVERY_NS;
+                self.release(monotonic_ns());
+            }
+            self.read_buffers();
+            if is_last {
+                return self.release(i64::MAX);
+            }
+        }
+    }
+
+    fn flush(&mut self, forced: bool) {
+        match self.cupti.flush(forced).and_then(|()| self.cupti.dropped()) {
+            Ok(dropped) => write(|writer| writer.recorder().count_loss(Source::Cupti, Loss::Vendor, dropped)),
+            Err(failure) => self.report_once(failure),
+        }
+        self.read_buffers();
+    }
+
+    fn read_buffers(&mut self) {
+        let (filled, now_ns) = (buffers::take_filled(), monotonic_ns());
+        for buffer in filled {
+            self.cupti
+                .records(buffer.bytes())
+                .filter_map(records::read)
+                .for_each(|record| self.add(record, now_ns));
+            buffer.recycle();
+            // Nothing stops waiting here: its other half may be in the next buffer.
+            self.release(i64::MIN);
+        }
+    }
+
+    fn add(&mut self, record: Record<'_>, now_ns: i64) {
+        match record {
+            Record::Kernel(body, name) => {
+                self.joiner.add_work(Work::Kernel(body, self.kernel_names.get(name)), now_ns)
+            }
+            Record::Copy(body, kind) => self.joiner.add_work(Work::Copy(body, kind), now_ns),
+            Record::Call(mut body, layer, id) => {
+                let describe = || {
+                    let function = self.cupti.function_name(layer, id).unwrap_or("(unknown)");
+                    (!names::is_query(function)).then(|| (function, names::is_launch(function)))
+                };
+                if let Some((function, is_launch)) =
+                    *self.functions.entry((layer, id)).or_insert_with(describe)
+                {
+                    body.activity.step = running()
+                        .and_then(|recorder| recorder.step_at(body.activity.start_ns))
+                        .unwrap_or(UNKNOWN);
+                    self.joiner.add_call(Call { body, layer, function, is_launch, kernel: None }, now_ns);
+                }
+            }
+            Record::Device(device) => {
+                if self.config.devices.contains(device.index) && self.devices.insert(device.index) {
+                    write(|writer| writer.note(&Note::Device(device)));
+                }
+            }
+        }
+    }
+
+    fn release(&mut self, now_ns: i64) {
+        let Config { wanted, devices, .. } = self.config;
+        let keeps = |device| wanted.kernels && devices.contains(device);
+        let mut patience_ns = ROOM_LIMIT_NS;
+        self.joiner.release(now_ns, |joined| {
+            while patience_ns > 0 && running().is_some_and(|recorder| recorder.fill() > WAIT_ABOVE_FILL) {
+                sleep(NAP);
+                patience_ns -= NAP.as_nanos() as i64;
+            }
+            write(|writer| match joined {
+                Joined::Work(Work::Kernel(body, name)) if keeps(body.queue.device) => {
+                    writer.kernel(&body, &name)
+                }
+                Joined::Work(Work::Copy(body, kind)) if keeps(body.queue.device) => writer.copy(&body, kind),
+                Joined::Call(mut call) if wanted.calls => {
+                    call.body.function = writer.term(Some(call.function.as_bytes())).into();
+                    writer.call(&call.body, call.kernel.as_deref().unwrap_or_default());
+                }
+                _ => {}
+            });
+        });
+    }
+}

@@ -1,0 +1,107 @@
+//! Registers the callbacks. PyTorch promises no ABI, so this is done only for versions whose layout
+//! is known.
+
+use std::ffi::{c_char, c_void};
+use std::ops::RangeInclusive;
+use std::sync::OnceLock;
+
+use gputrace_recorder::{Source, record};
+
+use super::observer::Observer;
+use super::ranges;
+use crate::loader::{self, Library};
+
+const KNOWN_VERSIONS: RangeInclusive<(u32, u32)> = (2, 0)..=(2, 16);
+const USER_SCOPE: usize = 7;
+
+/// `at::RecordFunction`.
+pub type RecordFunction = c_void;
+
+/// `at::RecordFunctionCallback`. `start` returns a `unique_ptr`, which on x86-64 means through a
+/// pointer that comes first.
+#[repr(C)]
+struct Callback {
+    start: unsafe extern "C" fn(
+        *mut Option<&'static Observer>,
+        *const RecordFunction,
+    ) -> *mut Option<&'static Observer>,
+    end: extern "C" fn(*const RecordFunction, Option<&'static Observer>),
+    sampling_probability: f64,
+    scopes: [bool; 10],
+    needs_inputs_outputs_ids: [bool; 3],
+}
+
+pub struct Attached {
+    pub name_of: unsafe extern "C" fn(*const RecordFunction) -> *const c_char,
+    pub version: String,
+}
+
+pub static ATTACHED: OnceLock<Attached> = OnceLock::new();
+
+pub fn attach() {
+    let Some(config) = gputrace_recorder::config() else { return };
+    if !gputrace_recorder::is_launcher()
+        && let Err(why) = register(config.trust_pytorch)
+    {
+        record(Source::Pytorch, |writer| writer.unavailable(&why));
+    }
+}
+
+fn register(trusted: bool) -> Result<(), String> {
+    if !cfg!(target_arch = "x86_64") {
+        return Err("PyTorch's ranges are recorded only on x86-64.".into());
+    }
+    let torch = Library::already_loaded(c"libtorch_cpu.so").ok_or("This PyTorch has no libtorch_cpu.so.")?;
+    type AddCallback = unsafe extern "C" fn(Callback) -> u64;
+    // SAFETY: the mangled names state the signatures.
+    let functions = unsafe {
+        let add = torch.function::<AddCallback>(c"_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE");
+        add.zip(torch.function(c"_ZNK2at14RecordFunction4nameEv"))
+    };
+    let (add_callback, name_of) = functions.ok_or("This PyTorch lacks the RecordFunction symbols.")?;
+    let version = stated_version(torch)
+        .or_else(|| version_file(add_callback as *const c_void))
+        .unwrap_or("of no known version".into());
+    if !trusted && !major_and_minor(&version).is_some_and(|found| KNOWN_VERSIONS.contains(&found)) {
+        let ((major, minor), (last_major, last_minor)) = KNOWN_VERSIONS.into_inner();
+        return Err(format!(
+            "PyTorch {version} is not among the known {major}.{minor} to {last_major}.{last_minor}, so steps and \
+             collectives are not recorded. GPUTRACE_TRUST_PYTORCH=1 attaches anyway."
+        ));
+    }
+    if ATTACHED.set(Attached { name_of, version }).is_ok() {
+        let scopes = std::array::from_fn(|scope| scope == USER_SCOPE);
+        let (start, end) = (ranges::start, ranges::end);
+        // SAFETY: the version is one with this layout.
+        unsafe {
+            add_callback(Callback {
+                start,
+                end,
+                sampling_probability: 1.0,
+                scopes,
+                needs_inputs_outputs_ids: [false; 3],
+            })
+        };
+    }
+    Ok(())
+}
+
+/// Recent versions can say, which saves opening a file.
+fn stated_version(torch: Library) -> Option<String> {
+    // SAFETY: it is part of PyTorch's stable C interface.
+    let packed = unsafe { torch.function::<unsafe extern "C" fn() -> u64>(c"aoti_torch_abi_version")?() };
+    let [major, minor, patch, ..] = packed.to_be_bytes();
+    (major > 0).then(|| format!("{major}.{minor}.{patch}"))
+}
+
+fn version_file(inside_torch: *const c_void) -> Option<String> {
+    let text =
+        std::fs::read_to_string(loader::file_of(inside_torch)?.parent()?.join("../version.py")).ok()?;
+    let line = text.lines().find(|line| line.starts_with("__version__"))?;
+    Some(line.split(['\'', '"']).nth(1)?.chars().take(64).collect())
+}
+
+fn major_and_minor(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}

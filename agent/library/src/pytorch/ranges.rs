@@ -1,0 +1,90 @@
+//! What PyTorch's user ranges mean.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use gputrace_recorder::{
+    Loss, MAX_NAME_BYTES, Note, Recorder, Source, SpanKind, Writer, record, record_if_running,
+};
+use gputrace_schema::classify;
+
+use super::attach::{ATTACHED, Attached, RecordFunction};
+use super::observer::Observer;
+use crate::loader::c_bytes;
+
+thread_local! {
+    /// An optimizer that wraps or subclasses another reports its step twice, nested.
+    static OPTIMIZER_DEPTH: Cell<u32> = const { Cell::new(0) };
+}
+
+fn kind_of(name: &[u8]) -> SpanKind {
+    if name.starts_with(b"Optimizer.step#") || name.starts_with(b"Optimizer.zero_grad#") {
+        SpanKind::Optimizer
+    } else if name.starts_with(b"enumerate(DataLoader)#") {
+        SpanKind::Data
+    } else if str::from_utf8(name).ok().and_then(classify::collective).is_some() {
+        SpanKind::Collective
+    } else {
+        SpanKind::User
+    }
+}
+
+/// # Safety
+/// Only PyTorch calls it, with room for the result and a live `RecordFunction`.
+pub unsafe extern "C" fn start(
+    result: *mut Option<&'static Observer>,
+    function: *const RecordFunction,
+) -> *mut Option<&'static Observer> {
+    let observer = ATTACHED.get().and_then(|attached| {
+        // SAFETY: the name lives as long as the `RecordFunction`.
+        let name = unsafe { c_bytes((attached.name_of)(function), MAX_NAME_BYTES + 1) };
+        record(Source::Pytorch, |writer| begin(writer, attached, name.unwrap_or_default()))?
+    });
+    // SAFETY: by the caller's promise.
+    unsafe { result.write(observer) };
+    result
+}
+
+fn begin(writer: &mut Writer, attached: &Attached, name: &[u8]) -> Option<&'static Observer> {
+    note_version(writer, attached);
+    let (kind, wanted) = (kind_of(name), &gputrace_recorder::config()?.wanted);
+    // Setting up a model takes collectives too, so those do not begin step 0.
+    let is_wanted = if kind == SpanKind::Collective {
+        writer.works_as_rank();
+        wanted.collectives
+    } else {
+        writer.begin_first_step();
+        wanted.ranges
+    };
+    let span = is_wanted.then(|| writer.begin(kind, name, None)).flatten();
+    let observer = Observer::claim(span, name.starts_with(b"Optimizer.step#"));
+    match (observer, span) {
+        (Some(observer), _) if observer.is_optimizer_step() => OPTIMIZER_DEPTH.set(OPTIMIZER_DEPTH.get() + 1),
+        (None, Some(span)) => writer.recorder().abandon(span, Loss::TooManyOpen),
+        _ => {}
+    }
+    observer
+}
+
+pub extern "C" fn end(_: *const RecordFunction, observer: Option<&'static Observer>) {
+    let Some(observer) = observer else { return };
+    let ends_step =
+        observer.is_optimizer_step() && OPTIMIZER_DEPTH.replace(OPTIMIZER_DEPTH.get().saturating_sub(1)) <= 1;
+    record_if_running(Source::Pytorch, |writer| {
+        let ended = observer.span().and_then(|span| writer.end(span));
+        if ends_step {
+            writer.end_optimizer_step(ended);
+        }
+    });
+}
+
+/// Once a recorder, since a forked child has its own.
+fn note_version(writer: &mut Writer, attached: &Attached) {
+    static NOTED_BY: AtomicPtr<Recorder> = AtomicPtr::new(std::ptr::null_mut());
+    let recorder = std::ptr::from_ref(writer.recorder()).cast_mut();
+    if NOTED_BY.load(Relaxed) != recorder {
+        NOTED_BY.store(recorder, Relaxed);
+        writer.note(&Note::Version { library: "torch".into(), version: attached.version.clone() });
+    }
+}

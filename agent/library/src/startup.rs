@@ -1,0 +1,80 @@
+//! The constructor. It runs in every shell and launcher, so it does little: with no collector it does
+//! nothing, and with one it starts no thread and opens no file.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use gputrace_recorder::{Config, Source};
+
+use crate::loader::{self, Library};
+
+/// Enough for every flag that matters, and a bound on the copy of a huge command line.
+const MAX_ARGUMENTS: usize = 1024;
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: unsafe extern "C" fn(c_int, *const *const c_char) = construct;
+
+/// glibc passes `main`'s arguments, also to a library that is loaded late.
+unsafe extern "C" fn construct(count: c_int, arguments: *const *const c_char) {
+    let copy_argument = |at| {
+        // SAFETY: `arguments` has `count` entries, each null or a C string.
+        let argument = unsafe { loader::c_bytes(*arguments.add(at), MAX_ARGUMENT_BYTES) };
+        argument.map(|argument| String::from_utf8_lossy(argument).into_owned())
+    };
+    let count = if arguments.is_null() { 0 } else { usize::try_from(count).unwrap_or(0).min(MAX_ARGUMENTS) };
+    let _ = std::panic::catch_unwind(|| {
+        gputrace_recorder::discreetly(|| start((0..count).map_while(copy_argument)))
+    });
+}
+
+fn start(argv: impl Iterator<Item = String>) {
+    if variable(b"GPUTRACE_COLLECTOR").is_none() {
+        return;
+    }
+    let mut config = Config::from_environment();
+    let wanted = [
+        (Source::Nvtx, c"NVTX_INJECTION64_PATH", config.wanted.ranges),
+        (Source::Cupti, c"CUDA_INJECTION64_PATH", config.wanted.kernels || config.wanted.calls),
+    ];
+    for (source, name, _) in wanted.into_iter().filter(|&(.., wanted)| wanted) {
+        config.unavailable.extend(inject(name).err().map(|why| (source.as_str(), why)));
+    }
+    gputrace_recorder::install(config, argv.collect());
+}
+
+fn variable(wanted: &[u8]) -> Option<Vec<u8>> {
+    let mut found = None;
+    gputrace_identity::for_each_variable(|name, value| {
+        if name == wanted && !value.is_empty() {
+            found = Some(value.to_vec());
+        }
+    });
+    found
+}
+
+/// Points a vendor's variable at this library, unless another tool has it.
+fn inject(name: &CStr) -> Result<(), String> {
+    let own = loader::file_of(start_address()).ok_or("The library cannot find its own path.")?;
+    if let Some(value) = variable(name.to_bytes()) {
+        let other = Path::new(std::ffi::OsStr::from_bytes(&value));
+        let taken =
+            || format!("{} names another tool, {other:?}, which is left in place.", name.to_string_lossy());
+        return if other.file_name() == own.file_name() { Ok(()) } else { Err(taken()) };
+    }
+    let own = std::path::absolute(&own).unwrap_or(own);
+    let own = CString::new(own.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
+    type Setenv = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> c_int;
+    // SAFETY: that is `setenv`'s signature, and both are C strings. The C library's own is looked
+    // up because bash replaces it with one that does not work before `main`.
+    let code = unsafe {
+        Library::NEXT.function::<Setenv>(c"setenv").unwrap_or(libc::setenv)(name.as_ptr(), own.as_ptr(), 1)
+    };
+    if code == 0 { Ok(()) } else { Err(format!("Cannot set {}.", name.to_string_lossy())) }
+}
+
+fn start_address() -> *const std::ffi::c_void {
+    (&raw const CONSTRUCTOR).cast()
+}

@@ -1,0 +1,8 @@
+//! What runs on the application's threads. The usual path takes no lock, allocates nothing and makes
+//! no system call.
+
+pub mod process;
+pub mod recorder;
+mod steps;
+pub mod threads;
+pub mod writer;

@@ -1,0 +1,255 @@
+//! The agent's life in a process: asleep after loading, started by the first event, reset by `fork`,
+//! and flushed at `exit`.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use gputrace_identity::{Variables, rank_fingerprint};
+
+use super::recorder::Recorder;
+use super::{threads, writer};
+use crate::clock::{monotonic_ns, wall_ns};
+use crate::loss::Source;
+use crate::{Config, log, ship, sys};
+
+/// The first event waits this long for the ring. It takes a few milliseconds.
+const START_LIMIT_NS: i64 = 1_000_000_000;
+/// Leaves a margin under the 3 s that users are promised.
+const EXIT_LIMIT_NS: i64 = 2_500_000_000;
+const NAP: Duration = Duration::from_micros(200);
+
+const ASLEEP: u8 = 0;
+const STARTING: u8 = 1;
+const RUNNING: u8 = 2;
+/// Ended, not wanted for this rank, or unable to run.
+const STOPPED: u8 = 3;
+
+/// All that a forked child must forget. Zero is its starting state.
+pub(crate) struct Life {
+    state: AtomicU8,
+    recorder: AtomicPtr<Recorder>,
+    start_deadline_ns: AtomicI64,
+    exit_deadline_ns: AtomicI64,
+    /// Why the agent could not start, for an application thread to print.
+    failure: AtomicPtr<String>,
+    /// Events that came while the ring was not ready.
+    pub missed: [AtomicU64; Source::ALL.len()],
+    pub agent_threads: AtomicU32,
+    pub main_thread_ended: AtomicBool,
+    pub watching: AtomicBool,
+}
+
+struct Installed {
+    config: Config,
+    argv: Vec<String>,
+    pid: u32,
+    life: &'static Life,
+    /// These two are as they were at loading or at the last `fork`.
+    started_ns: AtomicI64,
+    fingerprint: AtomicU64,
+}
+
+static INSTALLED: OnceLock<Installed> = OnceLock::new();
+
+/// What the shipping thread cannot safely find out for itself.
+pub(crate) struct Start {
+    pub config: &'static Config,
+    pub life: &'static Life,
+    pub argv: Vec<String>,
+    pub forked: bool,
+    pub started_ns: i64,
+    pub environment: Environment,
+}
+
+pub(crate) struct Environment {
+    pub variables: Variables,
+    pub fingerprint: u64,
+    pub changed_since_start: bool,
+}
+
+impl Environment {
+    /// Only for application threads: in the background it would race with their `setenv`.
+    pub fn capture() -> Self {
+        let fingerprint = rank_fingerprint();
+        let changed_since_start =
+            INSTALLED.get().is_some_and(|installed| installed.fingerprint.load(Relaxed) != fingerprint);
+        Self { variables: Variables::capture(), fingerprint, changed_since_start }
+    }
+}
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+/// Call once, as the library is loaded. It starts no thread and opens no file.
+pub fn install(config: Config, argv: Vec<String>) {
+    let Some(life) = new_life() else { return };
+    let (started_ns, fingerprint) = (wall_ns().into(), rank_fingerprint().into());
+    if INSTALLED
+        .set(Installed { config, argv, pid: std::process::id(), life, started_ns, fingerprint })
+        .is_err()
+    {
+        return;
+    }
+    // This library has its own copy of the standard library, so the hook is only ours.
+    std::panic::set_hook(Box::new(|_| {}));
+    threads::notice_main_thread_end();
+    writer::prepare_for_thread_ends();
+    // SAFETY: the handlers stay valid, since the library is linked never to be unloaded.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(in_forked_child));
+        // Registered this early, it runs after the program's handlers and destructors.
+        on_exit(at_exit, ptr::null_mut());
+    }
+}
+
+/// In a page that the kernel wipes in a child, which covers forks that skip `pthread_atfork`.
+fn new_life() -> Option<&'static Life> {
+    let (bytes, flags) = (size_of::<Life>(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the mapping is new, aligned and never unmapped, and all zeros is a valid `Life`.
+    unsafe {
+        let page = libc::mmap(ptr::null_mut(), bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+        (page != libc::MAP_FAILED).then(|| {
+            libc::madvise(page, bytes, libc::MADV_WIPEONFORK);
+            &*page.cast()
+        })
+    }
+}
+
+extern "C" fn in_forked_child() {
+    let Some(installed) = INSTALLED.get() else { return };
+    // SAFETY: the child has one thread, and all zeros is a valid `Life`, whose fields are all atomics.
+    unsafe { ptr::from_ref(installed.life).cast_mut().write_bytes(0, 1) };
+    installed.started_ns.store(wall_ns(), Relaxed);
+    installed.fingerprint.store(rank_fingerprint(), Relaxed);
+    threads::notice_main_thread_end();
+}
+
+pub fn config() -> Option<&'static Config> {
+    INSTALLED.get().map(|installed| &installed.config)
+}
+
+/// Launchers import PyTorch and may ask CUDA how many devices there are, which is no reason to start.
+pub fn is_launcher() -> bool {
+    INSTALLED.get().is_some_and(|installed| gputrace_identity::is_launcher(&installed.argv))
+}
+
+fn is_forked_child() -> bool {
+    INSTALLED.get().is_some_and(|installed| installed.pid != std::process::id())
+}
+
+/// Whether the agent has started and not stopped. Its ring may not be ready yet.
+pub fn is_running() -> bool {
+    life().is_some_and(Life::is_running)
+}
+
+#[inline]
+pub(crate) fn life() -> Option<&'static Life> {
+    INSTALLED.get().map(|installed| installed.life)
+}
+
+/// When the exit must be over, on the monotonic clock. The first call starts the count.
+pub fn exit_deadline() -> i64 {
+    let deadline_ns = monotonic_ns() + EXIT_LIMIT_NS;
+    let earlier = life()
+        .and_then(|life| life.exit_deadline_ns.compare_exchange(0, deadline_ns, Relaxed, Relaxed).err());
+    earlier.unwrap_or(deadline_ns)
+}
+
+impl Life {
+    #[inline]
+    pub fn recorder(&self) -> Option<&'static Recorder> {
+        // SAFETY: it is null or came from `started`, which takes a reference that lives for ever.
+        unsafe { self.recorder.load(Acquire).as_ref() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.state.load(Acquire), STARTING | RUNNING)
+    }
+
+    pub fn started(&self, recorder: &'static Recorder) {
+        self.recorder.store(ptr::from_ref(recorder).cast_mut(), Release);
+        self.state.store(RUNNING, Release);
+    }
+
+    pub fn stopped(&self, failure: Option<String>) {
+        self.failure
+            .store(failure.map_or(ptr::null_mut(), |failure| Box::into_raw(Box::new(failure))), Release);
+        self.recorder.store(ptr::null_mut(), Release);
+        self.state.store(STOPPED, Release);
+    }
+
+    fn report_failure(&self) {
+        let failure = self.failure.swap(ptr::null_mut(), Acquire);
+        if !failure.is_null() {
+            // SAFETY: it came from `Box::into_raw`, and the swap made it this thread's alone.
+            log::warn(&format!("recording is off: {}", unsafe { Box::from_raw(failure) }));
+        }
+    }
+
+    fn wait_while(&self, waiting: impl Fn(u8) -> bool, deadline_ns: impl Fn() -> i64) {
+        while waiting(self.state.load(Acquire)) && monotonic_ns() < deadline_ns() {
+            std::thread::sleep(NAP);
+        }
+        self.report_failure();
+    }
+}
+
+/// Starts the agent, or waits for the thread that is starting it.
+#[cold]
+pub(crate) fn start(source: Source) -> Option<&'static Recorder> {
+    let installed = INSTALLED.get()?;
+    let life = installed.life;
+    if life.state.load(Acquire) == STOPPED {
+        return None;
+    }
+    sys::discreetly(|| {
+        let _ = life.start_deadline_ns.compare_exchange(0, monotonic_ns() + START_LIMIT_NS, Relaxed, Relaxed);
+        if life.state.compare_exchange(ASLEEP, STARTING, Acquire, Relaxed).is_ok() {
+            begin(installed);
+        }
+        life.wait_while(|state| state == STARTING, || life.start_deadline_ns.load(Relaxed));
+    });
+    life.recorder().or_else(|| {
+        life.missed[source as usize].fetch_add(1, Relaxed);
+        None
+    })
+}
+
+fn begin(installed: &'static Installed) {
+    let Installed { config, life, .. } = installed;
+    let forked = is_forked_child();
+    config.warnings.iter().filter(|_| !forked).for_each(|warning| log::warn(warning));
+    let environment = Environment::capture();
+    gputrace_identity::warnings(&environment.variables)
+        .iter()
+        .filter(|_| !forked)
+        .for_each(|warning| log::warn(warning));
+    let started_ns = installed.started_ns.load(Relaxed);
+    let start = Start { config, life, argv: installed.argv.clone(), forked, started_ns, environment };
+    match threads::spawn(c"gputrace", move || ship::run(start)) {
+        Ok(()) => threads::watch_for_last_thread(life),
+        Err(error) => life.stopped(Some(format!("cannot start a thread: {error}"))),
+    }
+}
+
+extern "C" fn at_exit(status: c_int, _: *mut c_void) {
+    let Some(life) = life() else { return };
+    let flush = || {
+        if life.is_running() {
+            let deadline_ns = exit_deadline();
+            life.wait_while(|state| state == STARTING, || deadline_ns);
+            if let Some(recorder) = life.recorder() {
+                recorder.check_environment();
+                recorder.ring.set_exit_code(status as u8);
+            }
+            life.wait_while(|state| state == RUNNING, || deadline_ns);
+        }
+        life.report_failure();
+    };
+    let _ = std::panic::catch_unwind(|| sys::discreetly(flush));
+}

@@ -1,0 +1,99 @@
+//! What the application's threads and the shipping thread share. It lives as long as the process.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+
+use super::process::{Environment, life};
+use super::steps::Steps;
+use crate::clock::Ticker;
+use crate::loss::{Loss, Source};
+use crate::ring::Ring;
+use crate::ring::chunks::Pool;
+use crate::ring::names::Interner;
+use crate::ring::slots::Span;
+use crate::sys;
+
+pub struct Recorder {
+    pub(crate) ring: Ring,
+    pub(crate) pool: Pool,
+    pub(crate) ticker: Ticker,
+    pub(super) interner: Interner,
+    pub(super) steps: Steps,
+    /// By slot: the whole name of an open span, where neither the name table nor the slot can hold it.
+    long_names: Box<[AtomicPtr<Vec<u8>>]>,
+    /// Set by a step or a collective.
+    pub(crate) works_as_rank: AtomicBool,
+    /// Set by the shipping thread, which may not read the environment itself.
+    pub(crate) environment_due: AtomicBool,
+    fingerprint: AtomicU64,
+    pub(crate) new_environment: Mutex<Option<Environment>>,
+}
+
+/// The recorder, if this process has one. It does not start one.
+#[inline]
+pub fn running() -> Option<&'static Recorder> {
+    life()?.recorder()
+}
+
+impl Recorder {
+    pub(crate) fn new(ring: Ring, ticker: Ticker, fingerprint: u64) -> Self {
+        Self {
+            pool: Pool::new(ring.chunks()),
+            ticker,
+            interner: Interner::new(ring.names()),
+            steps: Steps::default(),
+            long_names: (0..ring.slots().count()).map(|_| AtomicPtr::default()).collect(),
+            works_as_rank: false.into(),
+            environment_due: false.into(),
+            fingerprint: fingerprint.into(),
+            new_environment: Mutex::new(None),
+            ring,
+        }
+    }
+
+    pub fn count_loss(&self, source: Source, loss: Loss, events: u64) {
+        self.ring.losses(source, loss).fetch_add(events, Relaxed);
+    }
+
+    /// The share of the ring that is in use. A source's own thread can wait for it to fall.
+    pub fn fill(&self) -> f32 {
+        1.0 - self.pool.free() as f32 / self.ring.chunks().len() as f32
+    }
+
+    /// The step that was under way at a recent moment of the wall clock.
+    pub fn step_at(&self, wall_ns: i64) -> Option<i64> {
+        self.steps.at(wall_ns)
+    }
+
+    /// Lightning and Ray set rank variables in a running process.
+    #[cold]
+    pub(super) fn check_environment(&self) {
+        self.environment_due.store(false, Relaxed);
+        if gputrace_identity::rank_fingerprint() != self.fingerprint.load(Relaxed)
+            && let Ok(mut inbox) = self.new_environment.try_lock()
+        {
+            let environment = sys::discreetly(Environment::capture);
+            self.fingerprint.store(environment.fingerprint, Relaxed);
+            *inbox = Some(environment);
+        }
+    }
+
+    /// Only for the thread that holds the slot.
+    #[cold]
+    pub(super) fn swap_long_name(&self, slot: usize, name: Option<&[u8]>) -> Option<Vec<u8>> {
+        let new = name.map_or(std::ptr::null_mut(), |name| Box::into_raw(Box::new(name.to_vec())));
+        let old = self.long_names[slot].swap(new, AcqRel);
+        // SAFETY: it came from `Box::into_raw` above, and the swap made it this thread's alone.
+        (!old.is_null()).then(|| *unsafe { Box::from_raw(old) })
+    }
+
+    /// Gives up on a span that will not be ended, and counts it.
+    pub fn abandon(&self, span: Span, loss: Loss) {
+        if let Some(slot) = self.ring.slots().take(span) {
+            self.swap_long_name(slot.index, None);
+            self.count_loss(slot.contents().0.source(), loss, 1);
+            slot.free();
+        }
+    }
+}

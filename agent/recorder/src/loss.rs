@@ -1,0 +1,47 @@
+//! Where events come from, and the ways in which they are lost before they reach a batch.
+//! The order of both lists is part of the ring's format.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Nvtx,
+    Pytorch,
+    Cupti,
+}
+
+impl Source {
+    pub const ALL: [Self; 3] = [Self::Nvtx, Self::Pytorch, Self::Cupti];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Nvtx => "nvtx",
+            Self::Pytorch => "pytorch",
+            Self::Cupti => "cupti",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    RingFull,
+    TooManyOpen,
+    ThreadEnded,
+    NotReady,
+    Vendor,
+    Backlog,
+}
+
+impl Loss {
+    pub const ALL: [Self; 6] =
+        [Self::RingFull, Self::TooManyOpen, Self::ThreadEnded, Self::NotReady, Self::Vendor, Self::Backlog];
+
+    pub fn detail(self) -> &'static str {
+        match self {
+            Self::RingFull => "The ring was full; GPUTRACE_RING_SIZE sets its size.",
+            Self::TooManyOpen => "Too many spans were open at once.",
+            Self::ThreadEnded => "A thread ended with ranges that it never popped.",
+            Self::NotReady => "The agent was still starting, or a signal handler interrupted it.",
+            Self::Vendor => "The vendor's library says that it dropped records.",
+            Self::Backlog => "The vendor's records came faster than they could be read.",
+        }
+    }
+}

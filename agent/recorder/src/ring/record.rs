@@ -1,0 +1,260 @@
+//! The records in a chunk: a head word, a fixed body, and the name itself if it is not interned.
+
+use std::sync::atomic::AtomicU64;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use super::names::NameId;
+use super::{WORD, store_words, words_of};
+use crate::loss::Source;
+
+pub const MAX_NAME_BYTES: usize = 4096;
+
+/// Stands for null in a body's signed fields.
+pub const UNKNOWN: i64 = -1;
+
+pub fn known(value: i64) -> Option<i64> {
+    (value != UNKNOWN).then_some(value)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SpanKind {
+    #[default]
+    User,
+    Mark,
+    Data,
+    Optimizer,
+    /// Its name is the framework's, such as `gloo:all_reduce`.
+    Collective,
+    /// A user's range that marks a step.
+    Step,
+}
+
+impl SpanKind {
+    const ALL: [Self; 6] =
+        [Self::User, Self::Mark, Self::Data, Self::Optimizer, Self::Collective, Self::Step];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::User | Self::Step => "user",
+            Self::Mark => "mark",
+            Self::Data => "data",
+            Self::Optimizer => "optimizer",
+            Self::Collective => "collective",
+        }
+    }
+}
+
+/// All that a record says of itself in one word.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head(pub u64);
+
+impl Head {
+    // Bits: tag 0-3, kind 4-7, source 8-11, cut 12, inline bytes 16-31, name id 32-63.
+    const CUT: u64 = 1 << 12;
+    const INLINE: u64 = 0xffff << 16;
+
+    #[inline]
+    pub fn new(source: Source, kind: SpanKind, name: Option<NameId>, cut: bool) -> Self {
+        let name = u64::from(name.map_or(0, NameId::get));
+        Self((kind as u64) << 4 | (source as u64) << 8 | (u64::from(cut) * Self::CUT) | name << 32)
+    }
+
+    pub fn kind(self) -> SpanKind {
+        SpanKind::ALL.get((self.0 >> 4 & 15) as usize).copied().unwrap_or_default()
+    }
+
+    pub fn source(self) -> Source {
+        Source::ALL.get((self.0 >> 8 & 15) as usize).copied().unwrap_or(Source::Nvtx)
+    }
+
+    pub fn name(self) -> Option<NameId> {
+        NameId::new((self.0 >> 32) as u32)
+    }
+
+    pub fn is_cut(self) -> bool {
+        self.0 & Self::CUT != 0
+    }
+
+    pub fn inline_bytes(self) -> usize {
+        ((self.0 & Self::INLINE) >> 16) as usize
+    }
+
+    #[inline]
+    pub fn with_inline_bytes(self, bytes: usize) -> Self {
+        Self(self.0 & !Self::INLINE | (bytes as u64) << 16)
+    }
+}
+
+/// Times are in ticks.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct SpanBody {
+    pub start: u64,
+    pub end: u64,
+    pub step: i64,
+    pub thread: u32,
+    /// A term, or 0.
+    pub domain: u32,
+}
+
+/// Times are in ticks. The name is the step's source.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct StepBody {
+    pub start: u64,
+    pub end: u64,
+    pub step: i64,
+}
+
+/// What a vendor says of any call or device work. Times are Unix nanoseconds.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Activity {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    pub correlation: i64,
+    pub step: i64,
+    pub flags: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Queue {
+    pub device: i32,
+    pub stream: u32,
+    pub graph: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct KernelBody {
+    pub activity: Activity,
+    pub queue: Queue,
+    pub grid: [i32; 3],
+    pub block: [i32; 3],
+    pub registers: i32,
+    pub shared_bytes: i32,
+}
+
+/// The name is the copy's kind.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct CopyBody {
+    pub activity: Activity,
+    pub queue: Queue,
+    pub bytes: i64,
+    pub peer_device: i64,
+}
+
+/// The name is that of the kernel that it launched, or empty.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallBody {
+    pub activity: Activity,
+    pub thread: u32,
+    pub result: i32,
+    /// A term.
+    pub function: u64,
+}
+
+/// The name is a `Note`, as JSON.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub struct NoteBody {
+    pub ticks: u64,
+}
+
+/// A rare event, which can afford to describe itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Note {
+    Unavailable(String),
+    Version {
+        library: String,
+        version: String,
+    },
+    /// The source holds events back, so they are lost if the process is killed.
+    Buffering,
+    Device(Device),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    pub index: i32,
+    pub vendor: String,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub memory_bytes: i64,
+    pub architecture: String,
+    pub compute_units: i32,
+}
+
+pub trait Body: Pod {
+    const TAG: u64;
+    /// Whether it may use the pool's reserve.
+    const ESSENTIAL: bool;
+}
+
+macro_rules! records {
+    ($($variant:ident($body:ident) = $tag:literal, essential: $essential:literal;)+) => {
+        $(impl Body for $body {
+            const TAG: u64 = $tag;
+            const ESSENTIAL: bool = $essential;
+        })+
+
+        #[derive(Clone, Copy, Debug)]
+        pub enum Record<'a> {
+            $($variant(&'a $body),)+
+        }
+
+        fn split_body(tag: u64, words: &[u64]) -> Option<(Record<'_>, &[u64])> {
+            match tag {
+                $($tag => {
+                    let (body, rest) = words.split_at_checked(size_of::<$body>() / WORD)?;
+                    Some((Record::$variant(bytemuck::from_bytes(bytemuck::cast_slice(body))), rest))
+                })+
+                _ => None,
+            }
+        }
+    };
+}
+
+records! {
+    Span(SpanBody) = 1, essential: false;
+    Step(StepBody) = 2, essential: true;
+    Kernel(KernelBody) = 3, essential: false;
+    Copy(CopyBody) = 4, essential: false;
+    Call(CallBody) = 5, essential: false;
+    Note(NoteBody) = 6, essential: true;
+}
+
+#[inline]
+pub fn words_for<B: Body>(inline: &[u8]) -> usize {
+    1 + size_of::<B>() / WORD + inline.len().div_ceil(WORD)
+}
+
+#[inline]
+pub fn write<B: Body>(place: &[AtomicU64], head: Head, body: &B, inline: &[u8]) {
+    let body: &[u64] = bytemuck::cast_slice(std::slice::from_ref(body));
+    store_words(place, [head.with_inline_bytes(inline.len()).0 | B::TAG]);
+    store_words(&place[1..], body.iter().copied());
+    if !inline.is_empty() {
+        store_words(&place[1 + body.len()..], words_of(inline));
+    }
+}
+
+/// Visits each record with its inline name. False means that the rest made no sense.
+pub fn read_all(mut words: &[u64], mut visit: impl FnMut(Head, Record<'_>, &[u8])) -> bool {
+    while let Some((&head, rest)) = words.split_first() {
+        let length = Head(head).inline_bytes();
+        let Some((record, rest)) = split_body(head & 15, rest).filter(|_| length <= MAX_NAME_BYTES) else {
+            return false;
+        };
+        let Some((inline, rest)) = rest.split_at_checked(length.div_ceil(WORD)) else { return false };
+        visit(Head(head), record, &bytemuck::cast_slice(inline)[..length]);
+        words = rest;
+    }
+    true
+}

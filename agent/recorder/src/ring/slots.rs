@@ -1,0 +1,138 @@
+//! The spans that are open. They are in the ring so that a heartbeat, or a dead process's survivor,
+//! can list them; and they are shared so that one thread can end what another began.
+//!
+//! A slot's first word is its generation and state. Whoever swaps it to *held* has the slot alone.
+
+use std::num::NonZeroU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::record::{Head, SpanBody};
+use super::{WORD, load_bytes, store_words, words_of};
+
+pub const SLOT_WORDS: usize = 16;
+pub const INLINE_BYTES: usize = 80;
+const INLINE_START: usize = SLOT_WORDS - INLINE_BYTES / WORD;
+
+const FREE: u64 = 0;
+const HELD: u64 = 1;
+const OPEN: u64 = 2;
+const STATE: u64 = 3;
+/// A handle is an open slot's first word with the slot's index in place of its state.
+const GENERATION: u64 = 1 << 16;
+
+const PROBES: usize = 64;
+/// Odd, so that it visits every slot, and large, so that it leaves a crowded stretch.
+const STRIDE: usize = 389;
+
+/// An open span. A stale or foreign one ends nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub NonZeroU64);
+
+impl Span {
+    pub fn index(self) -> usize {
+        (self.0.get() % GENERATION) as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Slots<'a>(pub(super) &'a [[AtomicU64; SLOT_WORDS]]);
+
+/// A slot that one thread has to itself.
+pub struct Held<'a> {
+    slot: &'a [AtomicU64; SLOT_WORDS],
+    generation: u64,
+    pub index: usize,
+}
+
+pub struct OpenSpan {
+    pub span: Span,
+    pub head: Head,
+    pub body: SpanBody,
+    pub inline: Vec<u8>,
+}
+
+impl<'a> Slots<'a> {
+    pub fn count(self) -> usize {
+        self.0.len()
+    }
+
+    /// A random first generation keeps a forked child from ending spans by its parent's handles.
+    pub fn seed(self, random: u32) {
+        self.0.iter().for_each(|slot| slot[0].store((u64::from(random) + 1) * GENERATION, Relaxed));
+    }
+
+    #[inline]
+    pub fn claim(self, hint: usize) -> Option<Held<'a>> {
+        (0..PROBES).find_map(|probe| {
+            let index = (hint + probe * STRIDE) & (self.0.len() - 1);
+            let slot = &self.0[index];
+            let word = slot[0].load(Relaxed);
+            let won =
+                word & STATE == FREE && slot[0].compare_exchange(word, word | HELD, Acquire, Relaxed).is_ok();
+            won.then_some(Held { slot, generation: word, index })
+        })
+    }
+
+    #[inline]
+    pub fn take(self, span: Span) -> Option<Held<'a>> {
+        let index = span.index();
+        let (slot, generation) = (self.0.get(index)?, span.0.get() - index as u64);
+        slot[0].compare_exchange(generation | OPEN, generation | HELD, Acquire, Relaxed).ok()?;
+        Some(Held { slot, generation, index })
+    }
+
+    pub fn open_spans(self) -> Vec<OpenSpan> {
+        let read = |(index, slot): (usize, &[AtomicU64; SLOT_WORDS])| {
+            let word = Some(slot[0].load(Acquire)).filter(|word| word & STATE == OPEN)?;
+            let (head, body) = contents(slot);
+            let inline = inline_name(slot, head);
+            fence(Acquire);
+            let span = Span(NonZeroU64::new((word - OPEN) | index as u64)?);
+            (slot[0].load(Relaxed) == word).then_some(OpenSpan { span, head, body, inline })
+        };
+        self.0.iter().enumerate().filter_map(read).collect()
+    }
+}
+
+#[inline]
+fn contents(slot: &[AtomicU64; SLOT_WORDS]) -> (Head, SpanBody) {
+    let body: [u64; 4] = std::array::from_fn(|at| slot[2 + at].load(Relaxed));
+    (Head(slot[1].load(Relaxed)), bytemuck::cast(body))
+}
+
+fn inline_name(slot: &[AtomicU64; SLOT_WORDS], head: Head) -> Vec<u8> {
+    load_bytes(&slot[INLINE_START..], head.inline_bytes().min(INLINE_BYTES)).unwrap_or_default()
+}
+
+impl Held<'_> {
+    /// Keeps only the first `INLINE_BYTES` of `inline`, though the head states its whole length.
+    #[inline]
+    pub fn open(self, head: Head, body: SpanBody, inline: &[u8]) -> Option<Span> {
+        // Orders these stores after the swap to *held*, for a reader that checks the word twice.
+        fence(Release);
+        self.slot[1].store(head.with_inline_bytes(inline.len()).0, Relaxed);
+        store_words(&self.slot[2..], bytemuck::cast::<_, [u64; 4]>(body));
+        if !inline.is_empty() {
+            store_words(&self.slot[INLINE_START..], words_of(inline));
+        }
+        self.slot[0].store(self.generation | OPEN, Release);
+        NonZeroU64::new(self.generation | self.index as u64).map(Span)
+    }
+
+    #[inline]
+    pub fn contents(&self) -> (Head, SpanBody) {
+        contents(self.slot)
+    }
+
+    pub fn inline_name(&self) -> [u8; INLINE_BYTES] {
+        bytemuck::cast::<[u64; INLINE_BYTES / WORD], _>(std::array::from_fn(|at| {
+            self.slot[INLINE_START + at].load(Relaxed)
+        }))
+    }
+
+    #[inline]
+    pub fn free(self) {
+        self.slot[0].store(self.generation.wrapping_add(GENERATION), Release);
+    }
+}

@@ -1,0 +1,316 @@
+//! Seals what a ring has gained into the next batch. The owner and a recoverer run the same code.
+//!
+//! For batch N the owner writes checkpoint N, then spools the batch, then sets the ring's `sealed`
+//! to N, and only then frees chunks or sends. Whenever it dies, the ring and the spool agree on one
+//! checkpoint from which nothing is lost or doubled. A last batch has no checkpoint: until it is safe,
+//! it can be made again.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use gputrace_proto::{Batch, TableRows};
+use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, Window, ipc};
+use serde::{Deserialize, Serialize};
+
+use super::translate::{Caches, Facts, Translator};
+use crate::clock::{Clock, Moment, Ticker};
+use crate::loss::{Loss, Source};
+use crate::manifest::{End, Manifest, json_object};
+use crate::ring::Ring;
+use crate::ring::chunks::Cursor;
+use crate::ring::record::{self, Record, SpanKind};
+use crate::ring::slots::OpenSpan;
+
+const MAX_PENDING: usize = 128;
+
+/// The checkpoint. It is part of the ring's format.
+#[derive(Serialize, Deserialize)]
+struct State {
+    seq: u64,
+    rows_sealed: u64,
+    revision: i32,
+    cursor: Cursor,
+    clock: Clock,
+    window: Window,
+    facts: Facts,
+    losses_reported: BTreeMap<(usize, usize), u64>,
+}
+
+pub struct Sealer {
+    state: State,
+    caches: Caches,
+    rows: Rows,
+    /// Whether the next batch needs a row of `processes`.
+    pub describe: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// The ring is filling.
+    Drain,
+    Heartbeat,
+    Exit(i32),
+    /// The owner is dead. Its ticks mean something here only if the host has not restarted since.
+    Recovery {
+        end: End,
+        same_boot: bool,
+    },
+}
+
+#[derive(Clone)]
+pub struct Sealed {
+    pub batch: Batch,
+    pub time_ns: i64,
+}
+
+fn gap<'a>(
+    time_ns: i64,
+    source: &'a str,
+    reason: &'a str,
+    count: Option<i64>,
+    detail: &'a str,
+) -> GapRow<'a> {
+    GapRow { time_ns, source, reason, count, detail: Some(detail), ..GapRow::default() }
+}
+
+impl Sealer {
+    pub fn new(ring: &Ring, ticker: Ticker) -> Self {
+        let first = ticker.anchor();
+        let clock = Clock::starting_at(ticker, first);
+        ring.alive_ticks().store(first.ticks, Relaxed);
+        let state = State {
+            seq: 0,
+            rows_sealed: 0,
+            revision: 0,
+            cursor: Cursor::default(),
+            window: Window::starting_at(clock.at(first.ticks).wall_ns),
+            clock,
+            facts: Facts::default(),
+            losses_reported: BTreeMap::new(),
+        };
+        ring.checkpoint().write(0, &postcard::to_stdvec(&state).unwrap_or_default());
+        Self::resuming(state)
+    }
+
+    /// Goes on from where a dead owner stopped. `spooled` is the last batch in its spool.
+    pub fn restore(ring: &Ring, spooled: u64) -> Option<Self> {
+        let checkpoint = ring.checkpoint().read(ring.sealed().load(Acquire).max(spooled))?;
+        postcard::from_bytes(&checkpoint).ok().map(Self::resuming)
+    }
+
+    fn resuming(state: State) -> Self {
+        Self { state, caches: Caches::default(), rows: Rows::default(), describe: true }
+    }
+
+    pub fn cursor(&self) -> &Cursor {
+        &self.state.cursor
+    }
+
+    pub fn note_unavailable(&mut self, time_ns: i64, source: &str, detail: &str) {
+        self.rows.push(&gap(time_ns, source, "unavailable", None, detail));
+    }
+
+    pub fn seal(&mut self, ring: &Ring, manifest: &Manifest, occasion: Occasion) -> Sealed {
+        let end = match occasion {
+            Occasion::Drain | Occasion::Heartbeat => None,
+            Occasion::Exit(code) => Some(End::Exited(code)),
+            Occasion::Recovery { end, .. } => Some(end),
+        };
+        // In this order, a span that ends meanwhile is never both finished and open.
+        let cursor = Cursor::now(ring.chunks());
+        let open = if occasion == Occasion::Drain { Vec::new() } else { ring.slots().open_spans() };
+        let now = self.read_clock(ring, occasion);
+        let versions = self.state.facts.versions.len();
+        let now = self.translate(ring, manifest, &cursor, open.as_slice(), now, end);
+        self.state.cursor = cursor;
+        self.report_losses(ring, now.wall_ns);
+        if occasion != Occasion::Drain {
+            self.heartbeat(ring, manifest, now, open.len());
+        }
+        if end.is_some() && ring.exit_code().is_none() {
+            for source in &self.state.facts.buffering_sources {
+                let detail = "The process ended with no goodbye, so what the vendor still buffered is lost.";
+                self.rows.push(&gap(now.wall_ns, source, "dropped", None, detail));
+            }
+        }
+        if std::mem::take(&mut self.describe) || end.is_some() || self.state.facts.versions.len() != versions
+        {
+            self.describe_process(manifest, now.wall_ns, end);
+        }
+        let fits = || {
+            postcard::to_stdvec(&self.state)
+                .is_ok_and(|bytes| ring.checkpoint().fits(&[bytes, vec![0; 32]].concat()))
+        };
+        if end.is_some() || !fits() {
+            std::mem::replace(&mut self.state.window, Window::starting_at(now.wall_ns))
+                .close(now.wall_ns, &mut self.rows);
+        }
+
+        let (tables, rows) = encode(std::mem::take(&mut self.rows));
+        self.state.seq += 1;
+        self.state.rows_sealed += rows;
+        if end.is_none() {
+            ring.checkpoint().write(self.state.seq, &postcard::to_stdvec(&self.state).unwrap_or_default());
+        }
+        let ending = end.map(End::on_the_wire).unwrap_or_default().into();
+        Sealed {
+            batch: Batch { seq: self.state.seq, rows_sealed: self.state.rows_sealed, tables, ending },
+            time_ns: now.wall_ns,
+        }
+    }
+
+    /// Now, or when a dead owner was last known to be alive.
+    fn read_clock(&mut self, ring: &Ring, occasion: Occasion) -> Moment {
+        let clock = &mut self.state.clock;
+        let anchor = clock.ticker.anchor();
+        if let Occasion::Recovery { same_boot, .. } = occasion {
+            if same_boot && !clock.is_calibrated() {
+                clock.advance(anchor);
+            }
+            return clock.at(ring.alive_ticks().load(Relaxed));
+        }
+        clock.advance(anchor);
+        clock.at(anchor.ticks)
+    }
+
+    /// When the summary window closes, if that is within this batch.
+    fn window_end(&self, ring: &Ring, cursor: &Cursor, now_ns: i64) -> Option<i64> {
+        let State { window, clock, .. } = &self.state;
+        if !window.closes_with_step_at(now_ns) {
+            return None;
+        }
+        let mut end_ns = window.deadline_ns();
+        cursor.read_since(&self.state.cursor, ring.chunks(), |words| {
+            record::read_all(words, |_, record, _| {
+                if let Record::Step(step) = record
+                    && let (start_ns, duration_ns) = clock.span(step.start, step.end)
+                    && window.closes_with_step_at(start_ns.saturating_add(duration_ns))
+                {
+                    end_ns = end_ns.min(start_ns.saturating_add(duration_ns));
+                }
+            });
+        });
+        // After a long stop, one long window stands for all those that were missed.
+        let is_far_behind = Window::starting_at(end_ns).closes_with_step_at(now_ns);
+        (end_ns <= now_ns).then_some(if is_far_behind { now_ns } else { end_ns })
+    }
+
+    /// Returns `now`, moved on if a dead owner recorded something after it was last seen alive.
+    fn translate(
+        &mut self,
+        ring: &Ring,
+        manifest: &Manifest,
+        cursor: &Cursor,
+        open: &[OpenSpan],
+        mut now: Moment,
+        end: Option<End>,
+    ) -> Moment {
+        let mut closing = (self.window_end(ring, cursor, now.wall_ns))
+            .map(|end_ns| (end_ns, std::mem::replace(&mut self.state.window, Window::starting_at(end_ns))));
+        let State { clock, facts, window, cursor: before, .. } = &mut self.state;
+        let mut translator = Translator {
+            ring,
+            clock,
+            caches: &mut self.caches,
+            facts,
+            rows: &mut self.rows,
+            detail: !manifest.summary_only,
+            window,
+            closing: closing.as_mut().map(|(end_ns, window)| (*end_ns, window)),
+            untimed: Default::default(),
+        };
+        let (mut intact, mut last_ticks) = (true, open.iter().map(|open| open.body.start).max().unwrap_or(0));
+        cursor.read_since(before, ring.chunks(), |words| {
+            intact &= record::read_all(words, |head, record, inline| {
+                if let Record::Span(span) = record {
+                    last_ticks = last_ticks.max(span.end);
+                }
+                translator.add(head, record, inline);
+            });
+        });
+        if last_ticks > 0 && clock.at(last_ticks).monotonic_ns > now.monotonic_ns {
+            now = clock.at(last_ticks);
+        }
+
+        let mut open: Vec<_> = open.iter().collect();
+        open.sort_by_key(|open| (open.head.kind() != SpanKind::Collective, open.body.start));
+        open.iter().take(MAX_PENDING).for_each(|open| translator.add_pending(now.wall_ns, open));
+        let unfinished = open.iter().filter(|open| end.is_some() && open.head.kind() == SpanKind::Collective);
+        unfinished.for_each(|open| translator.add_unfinished(open));
+
+        for (source, count) in Source::ALL.into_iter().zip(translator.untimed).filter(|&(_, count)| count > 0)
+        {
+            let detail = "The vendor gave no times for some device work. The rows are kept, and flagged.";
+            self.rows.push(&gap(now.wall_ns, source.as_str(), "untimed", Some(count), detail));
+        }
+        if !intact {
+            self.rows.push(&gap(now.wall_ns, "ring", "dropped", None, "Part of the ring was overwritten."));
+        }
+        if let Some((end_ns, window)) = closing {
+            window.close(end_ns, &mut self.rows);
+        }
+        now
+    }
+
+    fn report_losses(&mut self, ring: &Ring, time_ns: i64) {
+        for (source, loss) in Source::ALL.into_iter().flat_map(|source| Loss::ALL.map(|loss| (source, loss)))
+        {
+            let (key, total) = ((source as usize, loss as usize), ring.losses(source, loss).load(Relaxed));
+            let count = total.saturating_sub(self.state.losses_reported.get(&key).copied().unwrap_or(0));
+            if count > 0 {
+                self.state.losses_reported.insert(key, total);
+                self.rows.push(&gap(time_ns, source.as_str(), "dropped", Some(count as i64), loss.detail()));
+            }
+        }
+    }
+
+    fn heartbeat(&mut self, ring: &Ring, manifest: &Manifest, now: Moment, open: usize) {
+        let Facts { events, progress_ns, .. } = self.state.facts;
+        let quiet_ns = now.wall_ns.saturating_sub(progress_ns.unwrap_or(manifest.started_ns));
+        self.rows.push(&HeartbeatRow {
+            time_ns: now.wall_ns,
+            monotonic_ns: Some(now.monotonic_ns),
+            progress_ns,
+            stalled: Some(quiet_ns >= manifest.stall_ns),
+            events: Some(events),
+            open: Some(open as i32),
+            step: ring.step(),
+            attrs: None,
+        });
+    }
+
+    fn describe_process(&mut self, manifest: &Manifest, time_ns: i64, end: Option<End>) {
+        let mut versions = self.state.facts.versions.clone();
+        versions.insert("gputrace".into(), env!("CARGO_PKG_VERSION").into());
+        let versions = json_object(&versions);
+        self.rows.push(&ProcessRow {
+            versions: versions.as_deref(),
+            ..manifest.row(time_ns, self.state.revision, end)
+        });
+        self.state.revision += 1;
+    }
+}
+
+/// A table that cannot be encoded still counts as sealed, so the aggregator reports it as lost.
+fn encode(rows: Rows) -> (Vec<TableRows>, u64) {
+    let (mut tables, mut count) = (Vec::new(), 0);
+    for (table, batch) in rows.finish() {
+        count += batch.num_rows() as u64;
+        tables.extend(
+            ipc::encode(&batch).map(|frame| TableRows { table: table.name().into(), rows: frame.into() }),
+        );
+    }
+    (tables, count)
+}
+
+/// The batch that closes a process whose ring, and so whose numbering, is gone.
+pub fn closing_without_ring(manifest: &Manifest, time_ns: i64, rows_sealed: u64, end: End) -> Sealed {
+    let mut rows = Rows::default();
+    rows.push(&manifest.row(time_ns, i32::MAX, Some(end)));
+    let detail = "The process's ring did not outlive it, so its last 2 s and its open summaries are lost.";
+    rows.push(&gap(time_ns, "ring", "dropped", None, detail));
+    Sealed {
+        batch: Batch { seq: 0, rows_sealed, tables: encode(rows).0, ending: end.on_the_wire().into() },
+        time_ns,
+    }
+}

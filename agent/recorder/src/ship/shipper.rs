@@ -1,0 +1,255 @@
+//! The shipping thread's three loops: sealing, sending, and recovering dead neighbours.
+
+use std::cell::Cell;
+use std::fs;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::link::{self, LinkError, Outbox};
+use super::seal::{Occasion, Sealer};
+use super::spool::Spool;
+use super::tracker::Tracker;
+use crate::clock::monotonic_ns;
+use crate::hook::process::{Life, exit_deadline};
+use crate::hook::recorder::Recorder;
+use crate::log::log;
+use crate::loss::{Loss, Source};
+use crate::recovery::{Scope, Sweep, housekeeping, sweep};
+use crate::ring::record::SpanKind;
+use crate::{Collector, Config};
+
+/// At a million events a second, the usual ring lasts 100 ms.
+const POLL_BUSY: Duration = Duration::from_millis(2);
+const POLL_QUIET: Duration = Duration::from_millis(15);
+const SEAL_AT_FILL: f32 = 0.2;
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(3);
+/// The shipping thread stops this long before the exiting thread would stop waiting for it.
+const EXIT_MARGIN_NS: i64 = 50_000_000;
+
+pub struct Shipper {
+    sealing: Sealing,
+    shared: Shared,
+}
+
+struct Shared {
+    config: &'static Config,
+    outbox: Outbox,
+    /// Notified when sending may begin, and again when the process exits.
+    go: Notify,
+    released: Cell<bool>,
+}
+
+struct Sealing {
+    life: &'static Life,
+    recorder: &'static Recorder,
+    tracker: Tracker,
+    sealer: Sealer,
+}
+
+enum Stop {
+    Exit,
+    /// A rank that arrived late is not among `GPUTRACE_RANKS`.
+    Excluded,
+}
+
+impl Shipper {
+    pub fn new(
+        config: &'static Config,
+        life: &'static Life,
+        recorder: &'static Recorder,
+        tracker: Tracker,
+        sealer: Sealer,
+        spool: Spool,
+    ) -> Self {
+        let shared = Shared { config, outbox: Outbox::new(spool), go: Notify::new(), released: false.into() };
+        Self { sealing: Sealing { life, recorder, tracker, sealer }, shared }
+    }
+
+    pub async fn run(self) {
+        let Self { mut sealing, shared } = self;
+        let Some(collector) = &shared.config.collector else { return };
+        let live_then_wait = async {
+            match sealing.run(&shared).await {
+                Stop::Exit => {
+                    sleep(Duration::from_nanos(
+                        (exit_deadline() - EXIT_MARGIN_NS - monotonic_ns()).max(0) as u64
+                    ))
+                    .await
+                }
+                Stop::Excluded => shared.remove_files(),
+            }
+        };
+        let send_and_recover = async { tokio::join!(shared.send(collector), shared.recover(collector)) };
+        tokio::select! {
+            () = live_then_wait => {}
+            _ = send_and_recover => {}
+        }
+    }
+}
+
+impl Sealing {
+    async fn run(&mut self, shared: &Shared) -> Stop {
+        let (recorder, mut heartbeat_due) = (self.recorder, Instant::now());
+        // The fill after the last seal is chunks that quiet threads hold, which no seal can free.
+        let (mut resting_fill, mut last_fill) = (0.0, 0.0);
+        loop {
+            sleep(if recorder.fill() - last_fill > 0.01 { POLL_BUSY } else { POLL_QUIET }).await;
+            recorder.ring.alive_ticks().store(recorder.ticker.now(), Relaxed);
+            let exit_code = recorder.ring.exit_code();
+            if !self.follow_identity(shared) {
+                return Stop::Excluded;
+            }
+            if let Some(code) = exit_code {
+                self.finish(shared, code);
+                return Stop::Exit;
+            }
+            let is_due = Instant::now() >= heartbeat_due;
+            if is_due || recorder.fill() - resting_fill > SEAL_AT_FILL * (1.0 - resting_fill) {
+                if is_due {
+                    heartbeat_due = Instant::now() + HEARTBEAT;
+                    self.evict_leaked_spans();
+                }
+                self.seal(shared, if is_due { Occasion::Heartbeat } else { Occasion::Drain });
+                resting_fill =
+                    self.sealer.cursor().open_chunks() as f32 / recorder.ring.chunks().len() as f32;
+                last_fill = resting_fill;
+            }
+        }
+    }
+
+    /// False if the process turns out not to be wanted.
+    fn follow_identity(&mut self, shared: &Shared) -> bool {
+        let mut spool = shared.outbox.spool.borrow_mut();
+        if let Some(manifest) = self.tracker.revise(self.recorder, spool.manifest()) {
+            if !self.tracker.released && Tracker::is_excluded(shared.config, &manifest) {
+                return false;
+            }
+            self.sealer.describe |= manifest.row(0, 0, None) != spool.manifest().row(0, 0, None)
+                || manifest.identity.placement != spool.manifest().identity.placement;
+            spool.set_manifest(manifest);
+        }
+        self.tracker.release_if_due(spool.manifest());
+        if self.tracker.released && !shared.released.replace(true) {
+            shared.go.notify_waiters();
+        }
+        true
+    }
+
+    fn spool_next(&mut self, shared: &Shared, occasion: Occasion) -> u64 {
+        for source in Source::ALL {
+            self.recorder.count_loss(
+                source,
+                Loss::NotReady,
+                self.life.missed[source as usize].swap(0, Relaxed),
+            );
+        }
+        let mut spool = shared.outbox.spool.borrow_mut();
+        self.sealer.describe |= spool.take_loss();
+        let sealed = self.sealer.seal(&self.recorder.ring, spool.manifest(), occasion);
+        let seq = sealed.batch.seq;
+        shared.outbox.alive_ns.set(sealed.time_ns);
+        spool.add(sealed);
+        shared.outbox.changed.notify_one();
+        seq
+    }
+
+    fn seal(&mut self, shared: &Shared, occasion: Occasion) {
+        let Recorder { ring, pool, .. } = self.recorder;
+        ring.sealed().store(self.spool_next(shared, occasion), Release);
+        pool.release(ring.chunks(), self.sealer.cursor());
+    }
+
+    fn finish(&mut self, shared: &Shared, code: i32) {
+        self.spool_next(shared, Occasion::Exit(code));
+        // Otherwise the ring stays, so that whoever recovers it can at least count what was lost.
+        if shared.outbox.spool.borrow().is_durable() {
+            shared.remove_ring();
+        }
+        shared.outbox.finished.set(true);
+        shared.released.set(true);
+        shared.go.notify_waiters();
+    }
+
+    /// A program that never ends its ranges must not crowd out those that it does end.
+    fn evict_leaked_spans(&self) {
+        let slots = self.recorder.ring.slots();
+        let mut open = slots.open_spans();
+        if open.len() > slots.count() * 3 / 4 {
+            open.sort_by_key(|open| (open.head.kind() != SpanKind::User, open.body.start));
+            let excess = &open[..open.len() - slots.count() / 2];
+            excess.iter().for_each(|open| self.recorder.abandon(open.span, Loss::TooManyOpen));
+        }
+    }
+}
+
+impl Shared {
+    fn remove_ring(&self) {
+        self.outbox.spool.borrow().manifest().ring.as_ref().map(fs::remove_file);
+    }
+
+    fn remove_files(&self) {
+        self.remove_ring();
+        self.outbox.spool.borrow_mut().remove_all();
+    }
+
+    async fn send(&self, collector: &Collector) {
+        while !self.released.get() {
+            self.go.notified().await;
+        }
+        let (mut retry, mut last_error) = (FIRST_RETRY, String::new());
+        loop {
+            let (began, began_after_exit) = (Instant::now(), self.outbox.finished.get());
+            let Err(error) = link::deliver(collector, &self.outbox).await else { return self.remove_files() };
+            if error.to_string() != last_error {
+                last_error = error.to_string();
+                log!("cannot send to {collector}: {error}");
+            }
+            if matches!(error, LinkError::Refused(_)) {
+                continue;
+            }
+            // An exit is not held up for an absent collector, if the spool can wait for it instead.
+            if began_after_exit && self.outbox.spool.borrow().is_durable() {
+                return;
+            }
+            if began.elapsed() > 2 * LONGEST_RETRY || self.outbox.finished.get() {
+                retry = FIRST_RETRY;
+            }
+            // Spread out, so that thousands of ranks do not return to an aggregator at one instant.
+            let jitter = 0.5 + (monotonic_ns() % 1000) as f64 / 2000.0;
+            let _ = timeout(retry.mul_f64(jitter), self.go.notified()).await;
+            retry = (retry * 2).min(LONGEST_RETRY);
+        }
+    }
+
+    async fn recover(&self, collector: &Collector) {
+        let own = self.outbox.spool.borrow().manifest().process;
+        housekeeping(self.config);
+        loop {
+            let is_last = self.outbox.finished.get();
+            let report = sweep(&Sweep {
+                config: self.config,
+                collector,
+                scope: Scope::SameCollector,
+                own: Some(own),
+                witnessed: None,
+            })
+            .await;
+            report.sent.iter().for_each(|process| log!("sent what process {} left", process.pid));
+            if is_last {
+                return;
+            }
+            let pause = async {
+                while !self.outbox.finished.get() {
+                    self.go.notified().await;
+                }
+            };
+            let _ = timeout(SWEEP_EVERY, pause).await;
+        }
+    }
+}
