@@ -1,1 +1,51 @@
-fn main() {}
+//! The `gputrace` command: arguments, wiring and terminal output.
+
+mod embedded;
+mod identify;
+mod jobs;
+mod recover;
+mod run;
+mod serve;
+mod signals;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const DEFAULT_STORE: &str = "./gputrace-store";
+
+/// A flight recorder for distributed accelerator jobs.
+#[derive(Parser)]
+#[command(name = "gputrace", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Arguments),
+    Serve(serve::Arguments),
+    Identify(identify::Arguments),
+    Recover(recover::Arguments),
+    Jobs(jobs::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Serve(arguments) => serve::serve(arguments),
+        Command::Identify(arguments) => identify::identify(arguments),
+        Command::Recover(arguments) => recover::recover(arguments),
+        Command::Jobs(arguments) => jobs::jobs(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        terminal::say(&format!("{error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn runtime(workers: usize) -> anyhow::Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?)
+}
