@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use arrow_array::RecordBatch;
-use gputrace_schema::{GapRow, Row, Rows, Table};
+use gputrace_schema::{GapRow, Rows, Table, accounting};
 use gputrace_store::{Changes, Ledger, Member, Part, Progress};
 use uuid::Uuid;
 
@@ -54,9 +53,7 @@ impl Planner<'_> {
         note_missing_rows(delivery, progress.sealed - before.sealed, &mut gaps);
         for (table, rows) in delivery.tables.iter().cloned().chain(gaps.finish()) {
             progress.rows += rows.num_rows() as u64;
-            if table == Table::Gaps {
-                progress.dropped = progress.dropped.saturating_add(dropped(&rows));
-            }
+            progress.dropped = progress.dropped.saturating_add(accounting::dropped(table, &rows));
             let part = Part { process, rank: delivery.member.rank, attempt, rows };
             self.plan.parts.entry(table).or_default().push(part);
         }
@@ -91,7 +88,8 @@ impl Planner<'_> {
 }
 
 fn note_missing_rows(delivery: &Delivery, newly_sealed: u64, gaps: &mut Rows) {
-    let arrived: u64 = delivery.tables.iter().map(|(_, rows)| rows.num_rows() as u64).sum();
+    let weights = delivery.tables.iter().map(|(table, rows)| accounting::weight(*table, rows));
+    let arrived = weights.fold(0, u64::saturating_add);
     let missing = newly_sealed.saturating_sub(arrived);
     let detail = match delivery.unknown_tables.as_slice() {
         [] if missing == 0 => return,
@@ -109,14 +107,9 @@ fn note_missing_rows(delivery: &Delivery, newly_sealed: u64, gaps: &mut Rows) {
     });
 }
 
-fn dropped(gaps: &RecordBatch) -> u64 {
-    let counts = GapRow::read(gaps).into_iter().flatten().filter(|gap| gap.reason == "dropped");
-    counts.filter_map(|gap| u64::try_from(gap.count?).ok()).fold(0, u64::saturating_add)
-}
-
 #[cfg(test)]
 mod tests {
-    use gputrace_schema::StepRow;
+    use gputrace_schema::{Row, StepRow};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

@@ -3,6 +3,7 @@
 //! Each table is declared once, in `tables.rs`. Arrow schemas, typed rows, the DuckDB views and the
 //! table reference all derive from that declaration.
 
+pub mod accounting;
 mod builder;
 mod cell;
 pub mod classify;

@@ -34,6 +34,7 @@ pub struct JobLog {
     ledger: Ledger,
     /// Whether every commit up to the head is known to be published.
     published: bool,
+    may_follow_a_crash: bool,
 }
 
 impl Store {
@@ -58,7 +59,7 @@ impl Store {
 
 impl JobLog {
     pub fn new(store: Store, job: JobName) -> Self {
-        Self { store, job, ledger: Ledger::default(), published: false }
+        Self { store, job, ledger: Ledger::default(), published: false, may_follow_a_crash: true }
     }
 
     /// Reads other writers' commits. All that the returned ledger holds is visible in the tables.
@@ -85,6 +86,10 @@ impl JobLog {
         }
         try_join_all(commit.files.iter().map(|file| self.publish(number, file))).await?;
         self.ledger.apply(commit);
+        // A dead writer's files for this number could not be told from a living one's until now.
+        if std::mem::take(&mut self.may_follow_a_crash) {
+            self.settle_staged_files().await?;
+        }
         self.published = true;
         if number.is_multiple_of(COMMITS_PER_SNAPSHOT) {
             let path = layout::snapshot(&self.job);
@@ -117,7 +122,9 @@ impl JobLog {
     }
 
     async fn settle_staged_files(&self) -> Result<()> {
-        for path in self.store.list(&layout::staging(&self.job)).await? {
+        let (staging, head) = (layout::staging(&self.job), self.ledger.head);
+        self.store.delete_partial_puts(&staging, |path| layout::parse_staged(path).is_some_and(|(number, _)| number <= head));
+        for path in self.store.list(&staging).await? {
             let Some((number, id)) = layout::parse_staged(&path) else { continue };
             if number > self.ledger.head {
                 continue;

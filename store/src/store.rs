@@ -25,6 +25,7 @@ struct Format {
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
     location: Arc<str>,
+    root: Arc<std::path::Path>,
 }
 
 impl Store {
@@ -65,7 +66,7 @@ impl Store {
     fn folder(location: &str) -> Result<Self> {
         let root = std::fs::canonicalize(location).doing("open", location)?;
         let objects = LocalFileSystem::new_with_prefix(&root).doing("open", location)?.with_fsync(true);
-        Ok(Self { objects: Arc::new(objects), location: root.to_string_lossy().into() })
+        Ok(Self { objects: Arc::new(objects), location: root.to_string_lossy().into(), root: root.into() })
     }
 
     /// The absolute path.
@@ -149,6 +150,15 @@ impl Store {
         match self.objects.delete(path).await {
             Err(Error::NotFound { .. }) => Ok(()),
             other => other.doing("delete", self.at(path)),
+        }
+    }
+
+    /// A writer that is killed within a put leaves `NAME#1`, which `object_store` can neither list nor name.
+    pub(crate) fn delete_partial_puts(&self, folder: &Path, is_stale: impl Fn(&Path) -> bool) {
+        for entry in std::fs::read_dir(self.root.join(folder.as_ref())).into_iter().flatten().flatten() {
+            if entry.file_name().to_str().and_then(|name| name.split_once('#')).is_some_and(|(name, _)| is_stale(&name.into())) {
+                let _ = std::fs::remove_file(entry.path());
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use gputrace_proto::{Batch, TableRows};
-use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, Window, ipc};
+use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, Window, accounting, ipc};
 use serde::{Deserialize, Serialize};
 
 use super::translate::{Caches, Facts, Translator};
@@ -295,7 +295,7 @@ impl Sealer {
 fn encode(rows: Rows) -> (Vec<TableRows>, u64) {
     let (mut tables, mut count) = (Vec::new(), 0);
     for (table, batch) in rows.finish() {
-        count += batch.num_rows() as u64;
+        count = accounting::weight(table, &batch).saturating_add(count);
         tables.extend(
             ipc::encode(&batch).map(|frame| TableRows { table: table.name().into(), rows: frame.into() }),
         );

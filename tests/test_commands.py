@@ -1,0 +1,158 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+import duckdb
+import polars
+import pytest
+
+from harness import GPUTRACE, ROOT, agent, await_pause, eventually, finish, query, stop
+
+
+def test_run_passes_on_input_output_and_status(site, script):
+    process = site.start(GPUTRACE, "run", "sh", "-c", f"cat; {script} range x; exit 42")
+    assert finish(process, 42, "hello\n").stdout == "hello\n"
+    assert query(site.folder / "gputrace-store", "SELECT name FROM ranges") == [("x",)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_run_passes_on_signals_both_ways(site, script, number):
+    process = site.start(GPUTRACE, "run", "--store", site.store, script, "range", "x", "pause", 0)
+    await_pause(process)
+    process.send_signal(number)
+    assert process.wait(60) == -number
+    assert f"signal {int(number)}" in finish(process, -number).stderr
+    assert site.query("SELECT name FROM ranges") == [("x",)]
+
+
+def test_run_leaves_signals_and_descriptors_as_it_found_them(site):
+    command = ["sh", "-c", "grep -E 'Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"]
+    assert site.run(*command).stdout == site.call(*command).stdout
+
+
+def test_two_runs_of_one_command_do_not_mix(site, script):
+    for job in (None, None, "named", "named"):
+        site.run(script, "steps", 1, job=job)
+    runs = [(job["job"], job["attempt"], job["state"]) for job in site.jobs()]
+    assert runs[:2] == [("named", 1, "exited"), ("named", 0, "exited")]
+    assert all(re.fullmatch(r"script-\d{8}-\d{6}-\w{4}", job) for job, *_ in runs[2:])
+    assert site.query("SELECT count(*), count(DISTINCT (job, attempt)) FROM steps") == [(4, 4)]
+
+
+def test_run_uses_a_collector_that_is_set(site, script):
+    collector = {"GPUTRACE_COLLECTOR": f"127.0.0.1:{site.serve().port}"}
+    result = site.gputrace("run", "--job", "j", script, "range", "x", "signal", 9, env=collector, status=-9)
+    assert result.stderr == ""
+    assert site.query("SELECT job, signal FROM processes") == [("j", 9)]
+    assert not (site.folder / "gputrace-store").exists()
+
+
+def test_run_says_why_nothing_was_recorded(site, build):
+    assert "no process used CUDA, NVTX or a PyTorch range" in site.run("true").stderr
+    assert "ended (exit status: 1) before" in site.run("false", status=1).stderr
+    assert "linked statically" in site.run(build("programs/script.c", "-static", "-DNVTX_DISABLE")).stderr
+    assert 'cannot run "no-such-program"' in site.run("no-such-program", status=127).stderr
+
+
+def test_run_folds_many_ranks_and_shows_the_one_that_failed(site, script):
+    launch = f"for r in $(seq 0 19); do RANK=$r WORLD_SIZE=21 {script} steps 1 exit $((r == 18)) & done; wait"
+    lines = site.run("sh", "-c", launch).stderr.splitlines()
+    assert "20 of 21 ranks" in lines[0]
+    assert [line.split()[0] for line in lines if line.endswith("exit 1")] == ["18"]
+    assert lines[-3].startswith("  and 4 more")
+
+
+def test_an_awkward_store_path_stays_a_path(site, script):
+    site.store = site.folder / "it's [a] *store* é %41 #1"
+    result = site.run(script, "range", "x", job="007")
+    assert site.query("SELECT job, name FROM ranges") == [("007", "x")]
+    assert [row[1] for row in duckdb.sql(result.stderr.splitlines()[-1]).fetchall()] == ["x"]
+
+
+def test_a_store_reads_while_empty_and_after_a_move(site, script):
+    stop(site.serve())
+    assert site.gputrace("jobs", site.store).stdout == "no jobs yet\n"
+    assert site.query("SELECT * FROM kernels") == []
+    assert polars.scan_parquet(site.store / "kernels").collect().schema["name"] == polars.String
+    site.run(script, "range", "x")
+    site.store = shutil.move(site.store, site.folder / "moved")
+    site.run(script, "range", "y")
+    assert site.query("SELECT name FROM ranges ORDER BY ALL") == [("x",), ("y",)]
+
+
+def test_readers_never_see_half_a_file(site, script):
+    port = site.serve().port
+    writing = site.start("sh", "-c", f"for _ in $(seq 30); do {script} numbered 100; done", env=agent(port))
+    while writing.poll() is None:
+        assert duckdb.sql(f"SELECT count(*) FROM read_parquet('{site.store}/steps/**/*.parquet')").fetchall() == [(0,)]
+        assert polars.scan_parquet(site.store / "ranges").select("name").collect().height <= 3000
+    assert site.value("SELECT count(*) FROM ranges") == 3000
+
+
+def test_jobs_shows_each_state(site, script):
+    port = site.serve().port
+    running = site.start(script, "range", "x", "pause", 0, env=agent(port, GPUTRACE_JOB="a", RANK=0, WORLD_SIZE=2))
+    eventually(site.jobs)
+    site.run(script, "range", "x", "signal", 9, job="b", status=-9)
+    header, newest, oldest = (line.split() for line in site.gputrace("jobs", "--store", site.store).stdout.splitlines())
+    assert (header[:4], newest[:4]) == (["JOB", "ATTEMPT", "STATE", "RANKS"], ["b", "0", "lost", "0"])
+    assert oldest[:6] == ["a", "0", "running", "1", "of", "2"]
+    finish(running, stdin="\n")
+    tables = [folder.name for folder in site.store.iterdir() if folder.is_dir() and folder.name != "_gputrace"]
+    rows = sum(site.value(f"SELECT count(*) FROM '{site.store}/{table}/**/*.parquet'") for table in tables)
+    assert sum(job["rows"] for job in site.jobs()) == rows
+
+
+def test_a_closed_pipe_is_no_error(site):
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([GPUTRACE, "identify"], stdout=writer, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_bad_arguments_name_their_cause(site):
+    (site.folder / "file").write_text("")
+    (site.folder / "newer" / "_gputrace").mkdir(parents=True)
+    (site.folder / "newer" / "_gputrace" / "format.json").write_text('{"version": 99}')
+    taken = site.reserve_port(backlog=1)
+    for arguments, status, cause in [
+        (["run", "--job", "../x", "true"], 2, "is not a job name"),
+        (["run", "--store", "file/store", "true"], 1, "Not a directory"),
+        (["run", "--store", "s3://bucket", "true"], 1, "only a folder"),
+        (["serve", "--listen", f"127.0.0.1:{taken}"], 1, "Address already in use"),
+        (["serve", "--listen", "127.0.0.1:0", "--store", "newer"], 1, "upgrade gputrace"),
+        (["jobs", "missing"], 1, "no such folder"),
+        (["jobs", "."], 1, "not a gputrace store"),
+        (["recover"], 1, "say where to send it"),
+        (["recover", "--collector", "a:b"], 1, "is not host:port"),
+    ]:
+        assert cause in site.gputrace(*arguments, status=status).stderr
+
+
+def test_bad_settings_get_a_line_each_and_the_job_runs_on(site, script):
+    settings = {"GPUTRACE_STALL": "soon", "GPUTRACE_RECORD": "+everything", "GPUTRACE_JOB": "../x"}
+    result = site.call("sh", "-c", f"{script} range x; true", env=agent(site.serve().port, **settings))
+    assert sorted(re.findall(r"^gputrace: (GPUTRACE_[A-Z]+).* ignored.*$", result.stderr, re.M)) == sorted(settings)
+    assert site.value("SELECT count(*) FROM ranges") == 1
+
+    result = site.call(script, "range", "x", "say", "ran", env=agent("port"))
+    assert result.stdout == "ran\n"
+    assert "GPUTRACE_COLLECTOR" in result.stderr
+
+
+def test_a_source_that_is_wanted_and_missing_is_a_gap(site, script):
+    site.run(script, "range", "x", env={"GPUTRACE_RECORD": "+ops", "CUDA_INJECTION64_PATH": "/opt/other.so"})
+    assert site.query("SELECT source, reason FROM gaps ORDER BY ALL") == [("cupti", "unavailable"), ("ops", "unavailable")]
+
+
+def test_the_log_says_what_the_agent_does(site, script):
+    site.call(script, "range", "x", env=agent(site.reserve_port(), GPUTRACE_LOG="./agent.log"))
+    assert "Connection refused" in (site.folder / "agent.log").read_text()
+
+
+def test_every_setting_is_documented():
+    sources = "".join(path.read_text() for folder in ("agent", "cli") for path in (ROOT / folder).rglob("*.rs"))
+    documented = re.findall(r"`(GPUTRACE_[A-Z_]+)`", (ROOT / "docs" / "settings.md").read_text())
+    assert set(re.findall(r'"(GPUTRACE_[A-Z_]+)"', sources)) == set(documented)

@@ -1,0 +1,97 @@
+import json
+import sys
+from pathlib import Path
+
+import duckdb
+import polars
+import pytest
+import torch
+
+from harness import GPUTRACE, PROGRAMS, eventually, finish
+
+TORCHRUN = [Path(sys.executable).parent / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
+RANKS, STEPS = 3, 6
+
+
+def test_a_ddp_job_is_recorded_once_under_the_right_ranks(site):
+    result = site.run(*TORCHRUN, "--nproc-per-node", RANKS, PROGRAMS / "ddp.py")
+
+    every_step = [(rank, step) for rank in range(RANKS) for step in range(STEPS)]
+    assert site.query("SELECT rank, step FROM steps ORDER BY ALL") == every_step
+    named = site.query("SELECT rank, step, name FROM ranges WHERE name LIKE 'rank %' ORDER BY ALL")
+    assert named == [(rank, step, f"rank {rank} step {step}") for rank, step in every_step]
+    assert site.query("SELECT rank, step FROM collectives WHERE op = 'all_reduce' ORDER BY ALL") == every_step
+    assert site.query(f"SELECT rank, step FROM ranges WHERE kind = 'data' AND step < {STEPS} ORDER BY ALL") == every_step
+    assert site.query("SELECT rank FROM collectives WHERE op = 'barrier' ORDER BY ALL") == [(0,), (1,), (2,)]
+    assert site.query("SELECT DISTINCT backend, timing, comm, seq, bytes FROM collectives") == [
+        ("gloo", "host", None, None, None)
+    ]
+    outside_their_step = """
+        SELECT count(*) FROM ranges r JOIN steps s USING (process, step)
+        WHERE r.start_ns < s.start_ns OR r.start_ns + r.duration_ns > s.start_ns + s.duration_ns"""
+    assert site.value(outside_their_step) == 0
+
+    # The launcher is not there at all, and the loaders' workers are there as helpers.
+    processes = "SELECT role, rank, world_size, source, count(*) FROM processes GROUP BY ALL ORDER BY ALL"
+    assert site.query(processes) == [
+        ("helper", None, None, None, 2 * RANKS),
+        *[("rank", rank, RANKS, "torchrun", 1) for rank in range(RANKS)],
+    ]
+    loads = "SELECT rank, attempt, domain, count(*) FROM ranges WHERE name = 'load' GROUP BY ALL"
+    assert site.query(loads) == [(None, 0, "loader", RANKS * STEPS)]
+    assert json.loads(site.value("SELECT versions FROM processes WHERE rank = 0"))["torch"] in torch.__version__
+    assert site.query("SELECT * FROM gaps") == []
+    assert site.leftovers() == []
+
+    summed = "SELECT rank, name, sum(count), sum(total_ns) FROM summaries WHERE kind = 'collective'"
+    counted = "SELECT rank, op, count(*), sum(duration_ns) FROM collectives"
+    assert site.query(f"{summed} GROUP BY ALL ORDER BY ALL") == site.query(f"{counted} GROUP BY ALL ORDER BY ALL")
+
+    assert f"{RANKS} of {RANKS} ranks" in result.stderr
+    assert "nothing lost" in result.stderr
+    pasted = duckdb.sql(result.stderr.splitlines()[-1]).fetchall()
+    assert [row[:2] for row in pasted] == [(rank, STEPS) for rank in range(RANKS)]
+
+    for table in (folder for folder in site.store.iterdir() if folder.is_dir() and folder.name != "_gputrace"):
+        by_polars = polars.scan_parquet(table).collect()
+        columns = ", ".join(f'"{name}"' for name in by_polars.columns)
+        by_duckdb = duckdb.sql(f"SELECT {columns} FROM read_parquet('{table}/**/*.parquet')").fetchall()
+        assert sorted(by_polars.rows(), key=repr) == sorted(by_duckdb, key=repr), table.name
+
+
+def test_results_and_the_profiler_are_unchanged_and_a_nested_optimizer_makes_one_step(site):
+    command = [sys.executable, PROGRAMS / "single.py"]
+    untraced = site.start(*command)
+    assert site.run(*command).stdout == finish(untraced).stdout
+    assert site.value("SELECT count(*) FROM ranges WHERE name LIKE 'Optimizer.step#%'") == 6
+    assert site.query("SELECT rank, step, source FROM steps ORDER BY step") == [
+        (None, step, "optimizer") for step in range(3)
+    ]
+
+
+def test_a_hang_shows_in_pending_and_its_collective_is_written_once(site):
+    command = [sys.executable, PROGRAMS / "hang.py", site.folder / "rendezvous"]
+    run = site.start(GPUTRACE, "run", "--store", site.store, "--", *command, env={"GPUTRACE_STALL": "1s"})
+    eventually((site.store / "views.sql").exists)
+    stalled = """
+        SELECT DISTINCT p.rank, kind, name FROM pending p JOIN heartbeats USING (process, time_ns)
+        WHERE stalled AND name != 'broadcast' ORDER BY ALL"""
+    eventually(lambda: site.query(stalled) == [(0, "collective", "all_reduce"), (1, "user", "stuck")], seconds=120)
+    finish(run, stdin="\n")
+
+    assert site.query("SELECT rank, op, duration_ns IS NULL, flags FROM collectives ORDER BY ALL") == [
+        (0, "all_reduce", True, 4),
+        (0, "broadcast", False, 0),
+        (1, "broadcast", False, 0),
+    ]
+    assert site.query("SELECT rank, attempt, state FROM processes ORDER BY ALL") == [(0, 0, "lost"), (1, 0, "lost")]
+
+
+@pytest.mark.parametrize(("trusted", "attached"), [("0", "not attached"), ("1", "attached")])
+def test_an_unknown_version_is_left_alone_and_reported(site, build, trusted, attached):
+    torch_cpu = build("programs/future_torch.c", "-shared", "-fPIC", "-Wl,-soname,libtorch_cpu.so")
+    load = f"import ctypes; ctypes.CDLL({str(torch_cpu)!r}).import_torch()"
+    result = site.run(sys.executable, "-c", load, env={"GPUTRACE_TRUST_PYTORCH": trusted})
+    assert result.stdout == f"{attached}\n"
+    gaps = site.query("SELECT source, reason, detail LIKE 'PyTorch 9.1.0 is not among%' FROM gaps")
+    assert gaps == ([("pytorch", "unavailable", True)] if trusted == "0" else [])
