@@ -15,21 +15,28 @@ from toolchain import TESTS, compile_c, nvidia
 STRUCTS = {"KERNEL": "Kernel", "MEMCPY": "Memcpy", "MEMSET": "Memset", "PEER": "MemcpyPtoP", "DEVICE": "Device"}
 
 
+def real(release, name):
+    [library] = nvidia(release, f"lib/{name}.so.{release[:2]}")
+    return library
+
+
 @pytest.fixture(scope="session")
 def standin_for(tmp_path_factory):
     @functools.cache
-    def standin_for(major):
-        [header], [real] = nvidia(major, "include/cupti_activity.h"), nvidia(major, f"lib/libcupti.so.{major}")
-        flags = ["-shared", "-fPIC", f'-DREAL_CUPTI="{real}"']
+    def standin_for(release):
+        # The real 13.5 answers nothing without a driver.
+        helper = real("13.0" if release == "13.5" else release, "libcupti")
+        flags = ["-shared", "-fPIC", f'-DREAL_CUPTI="{helper}"', *["-DOWN_WALK"] * (release == "13.5")]
+        [header] = nvidia(release, "include/cupti_activity.h")
         for macro, struct in STRUCTS.items():
             newest = max(map(int, re.findall(rf"}} CUpti_Activity{struct}(\d+);", header.read_text())))
             flags.append(f"-D{macro}=CUpti_Activity{struct}{newest}")
-        return compile_c("cupti/standin.c", tmp_path_factory.mktemp("cupti") / real.name, *flags, major=major)
+        return compile_c("cupti/standin.c", tmp_path_factory.mktemp("cupti") / helper.name, *flags, release=release)
 
     return standin_for
 
 
-@pytest.fixture(params=[12, 13])
+@pytest.fixture(params=["12.9", "13.0"])
 def standin(request, standin_for):
     return standin_for(request.param)
 
@@ -42,8 +49,9 @@ def play(site, standin, scene, status=0, **variables):
     return site.run(*job(scene, standin), env={"STANDIN": standin, **variables}, status=status)
 
 
-def test_every_field_is_read_from_the_right_place(site, standin):
-    play(site, standin, "fields")
+@pytest.mark.parametrize("release", ["12.0", "12.9", "13.0", "13.5"])
+def test_every_field_is_read_from_the_right_place(site, standin_for, release):
+    play(site, standin_for(release), "fields")
 
     kernel = "void at::native::kernel<4, float>(float*)"
     assert site.query("SELECT correlation, name, category, duration_ns, graph FROM kernels ORDER BY ALL") == [
@@ -89,7 +97,7 @@ def test_every_field_is_read_from_the_right_place(site, standin):
         ("kernel", 4160),
     ]
     version = int(json.loads(site.value("SELECT versions FROM processes"))["cupti"])
-    assert (version >= 130000) == (standin.suffix == ".13")
+    assert (version >= 130000) == release.startswith("13")
     assert site.query("SELECT * FROM gaps") == []
 
 
@@ -119,6 +127,7 @@ def test_unordered_unfinished_and_zero_time_records(site, standin):
     [
         ("taken", 0, "already subscribed"),
         ("future", 0, "version 140000"),
+        ("bad buffer", 0, "Reading the rest of a buffer failed"),
         ("no fills", 1, "Enabling fills failed with CUPTI error 14 (CUPTI_ERROR_NOT_COMPATIBLE)"),
     ],
 )
@@ -132,24 +141,23 @@ def test_a_refusal_is_a_gap_and_the_rest_goes_on(site, standin, mode, kernels, c
     assert site.query("SELECT name FROM ranges") == [("still works",)]
 
 
-@pytest.mark.parametrize("major", [12, 13])
-def test_the_real_library_with_no_gpu_is_a_gap(site, major):
-    site.run(*job("plain", *nvidia(major, f"lib/libcupti.so.{major}")))
-    [(detail,)] = site.query("SELECT detail FROM gaps")
-    assert detail.startswith("cuptiSubscribe failed")
+@pytest.mark.parametrize("release", ["12.9", "13.0", "13.5"])
+def test_the_real_library_with_no_gpu_is_a_gap(site, release):
+    site.run(*job("plain", real(release, "libcupti")))
+    assert re.match("cupti(Subscribe|GetVersion) failed", site.value("SELECT detail FROM gaps"))
     assert site.query("SELECT name FROM ranges") == [("still works",)]
 
 
 @pytest.mark.parametrize(
-    ("major", "runtime", "cupti"),
-    [(13, "cu13/lib", "cu13/lib"), (12, "cuda_runtime/lib", "cuda_cupti/lib"), (12, "lib64", "extras/CUPTI/lib64")],
+    ("release", "runtime", "cupti"),
+    [("13.0", "cu13/lib", "cu13/lib"), ("12.9", "cuda_runtime/lib", "cuda_cupti/lib"), ("12.9", "lib64", "extras/CUPTI/lib64")],
 )
-def test_it_finds_the_library_beside_the_runtime(site, standin_for, major, runtime, cupti):
+def test_it_finds_the_library_beside_the_runtime(site, standin_for, release, runtime, cupti):
     for folder in (runtime, cupti):
         (site.folder / folder).mkdir(parents=True, exist_ok=True)
-    cudart = shutil.copy(*nvidia(major, f"lib/libcudart.so.{major}"), site.folder / runtime)
-    copies = {version: shutil.copy(standin_for(version), site.folder / cupti) for version in (12, 13)}
-    site.run(*job("plain", cudart), env={"STANDIN": copies[major]})
+    cudart = shutil.copy(real(release, "libcudart"), site.folder / runtime)
+    copies = {version: shutil.copy(standin_for(version), site.folder / cupti) for version in ("12.9", "13.0")}
+    site.run(*job("plain", cudart), env={"STANDIN": copies[release]})
     assert site.query("SELECT name FROM kernels") == [("kernel",)]
 
 
@@ -197,5 +205,5 @@ def test_many_buffers_are_each_read_once(site, standin):
     ],
 )
 def test_settings_choose_what_is_kept(site, standin_for, variables, counts):
-    play(site, standin_for(13), "fields", **variables)
+    play(site, standin_for("13.0"), "fields", **variables)
     assert tuple(site.value(f"SELECT count(*) FROM {table}") for table in ("kernels", "copies", "calls", "devices")) == counts

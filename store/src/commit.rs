@@ -123,7 +123,9 @@ impl JobLog {
 
     async fn settle_staged_files(&self) -> Result<()> {
         let (staging, head) = (layout::staging(&self.job), self.ledger.head);
-        self.store.delete_partial_puts(&staging, |path| layout::parse_staged(path).is_some_and(|(number, _)| number <= head));
+        self.store.delete_partial_puts(&staging, |path| {
+            layout::parse_staged(path).is_some_and(|(number, _)| number <= head)
+        });
         for path in self.store.list(&staging).await? {
             let Some((number, id)) = layout::parse_staged(&path) else { continue };
             if number > self.ledger.head {

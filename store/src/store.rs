@@ -156,7 +156,12 @@ impl Store {
     /// A writer that is killed within a put leaves `NAME#1`, which `object_store` can neither list nor name.
     pub(crate) fn delete_partial_puts(&self, folder: &Path, is_stale: impl Fn(&Path) -> bool) {
         for entry in std::fs::read_dir(self.root.join(folder.as_ref())).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().and_then(|name| name.split_once('#')).is_some_and(|(name, _)| is_stale(&name.into())) {
+            if entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.split_once('#'))
+                .is_some_and(|(name, _)| is_stale(&name.into()))
+            {
                 let _ = std::fs::remove_file(entry.path());
             }
         }

@@ -1,6 +1,6 @@
 // A stand-in for libcupti, for machines with no GPU. It fills NVIDIA's real structs (the build names
-// the newest of each), and leaves all that works without a GPU to the real library: the version,
-// the names, and the walk over a buffer. It aborts at any call that would harm a real job.
+// the newest of each), and leaves names and the walk over a buffer to the real library. It aborts at
+// any call that would harm a real job.
 #include <assert.h>
 #include <cupti.h>
 #include <dlfcn.h>
@@ -29,7 +29,8 @@ static void *real(const char *name) {
 #define REAL(name) ((__typeof__(&name))real(#name))
 
 CUptiResult cuptiGetVersion(uint32_t *version) {
-    return is_mode("future") ? (*version = 140000, CUPTI_SUCCESS) : REAL(cuptiGetVersion)(version);
+    *version = is_mode("future") ? 140000 : CUPTI_API_VERSION;
+    return CUPTI_SUCCESS;
 }
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) {
     return REAL(cuptiGetResultString)(result, text);
@@ -38,7 +39,20 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const
     return REAL(cuptiGetCallbackName)(domain, id, name);
 }
 CUptiResult cuptiActivityGetNextRecord(uint8_t *records, size_t size, CUpti_Activity **record) {
+#ifdef OWN_WALK
+    static const size_t sizes[] = {
+        [CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL] = sizeof(KERNEL), [CUPTI_ACTIVITY_KIND_MEMCPY] = sizeof(MEMCPY),
+        [CUPTI_ACTIVITY_KIND_MEMSET] = sizeof(MEMSET),            [CUPTI_ACTIVITY_KIND_MEMCPY2] = sizeof(PEER),
+        [CUPTI_ACTIVITY_KIND_DRIVER] = sizeof(CUpti_ActivityAPI), [CUPTI_ACTIVITY_KIND_DEVICE] = sizeof(DEVICE),
+        [CUPTI_ACTIVITY_KIND_RUNTIME] = sizeof(CUpti_ActivityAPI),
+    };
+    uint8_t *next = *record ? (uint8_t *)*record + sizes[(*record)->kind] : records;
+    *record = (CUpti_Activity *)next;
+    return next < records + size ? CUPTI_SUCCESS : CUPTI_ERROR_MAX_LIMIT_REACHED;
+#else
+    if (is_mode("bad buffer")) return CUPTI_ERROR_INVALID_KIND;
     return REAL(cuptiActivityGetNextRecord)(records, size, record);
+#endif
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc callback, void *data) {

@@ -11,6 +11,7 @@ use crate::loader::{Library, c_bytes};
 type Status = c_int;
 
 const SUCCESS: Status = 0;
+const NO_MORE_RECORDS: Status = 12;
 const ALREADY_SUBSCRIBED: Status = 39;
 const FLUSH_FORCED: u32 = 1;
 const SYSTEM_THREAD_IDS: c_int = 1;
@@ -59,9 +60,12 @@ impl Cupti {
         // SAFETY: these are the signatures of `cupti.h`, and `version` is valid for the call.
         unsafe {
             let mut version = 0;
-            required::<unsafe extern "C" fn(*mut u32) -> Status>(library, c"cuptiGetVersion")?(
-                &raw mut version,
-            );
+            let get_version: unsafe extern "C" fn(*mut u32) -> Status =
+                required(library, c"cuptiGetVersion")?;
+            let status = get_version(&raw mut version);
+            if status != SUCCESS {
+                return Err(format!("cuptiGetVersion failed with CUPTI error {status}."));
+            }
             // CUDA 12 counts from 18. From 13 on, the number is the toolkit's version.
             if !matches!(version, 18..100 | 130_000..140_000) {
                 return Err(format!(
@@ -174,13 +178,18 @@ impl Cupti {
         self.check("Counting dropped records", status).map(|()| count as u64)
     }
 
-    /// Each record, with all that follows it: only CUPTI knows their sizes.
-    pub fn records<'a>(&self, buffer: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
-        let (next_record, mut record) = (self.next_record, ptr::null());
-        std::iter::from_fn(move || {
+    /// Visits each record, with all that follows it: only CUPTI knows their sizes.
+    pub fn walk<'a>(&self, buffer: &'a [u8], mut visit: impl FnMut(&'a [u8])) -> Result<(), String> {
+        let mut record = ptr::null();
+        while !buffer.is_empty() {
             // SAFETY: CUPTI filled the buffer, and `record` is null or what the last call left.
-            let status = unsafe { next_record(buffer.as_ptr(), buffer.len(), &raw mut record) };
-            buffer.get(record.addr().checked_sub(buffer.as_ptr().addr())?..).filter(|_| status == SUCCESS)
-        })
+            match unsafe { (self.next_record)(buffer.as_ptr(), buffer.len(), &raw mut record) } {
+                NO_MORE_RECORDS => break,
+                status => self.check("Reading the rest of a buffer", status)?,
+            }
+            let offset = record.addr().wrapping_sub(buffer.as_ptr().addr());
+            visit(buffer.get(offset..).ok_or("CUPTI gave a record outside its buffer.")?);
+        }
+        Ok(())
     }
 }

@@ -89,7 +89,9 @@ pub extern "C" fn completed(
     }
     drop(lists);
     if let (Some(cupti), Some(recorder)) = (CUPTI.get(), gputrace_recorder::running()) {
-        recorder.count_loss(Source::Cupti, Loss::Backlog, cupti.records(filled.bytes()).count() as u64);
+        let mut records = 0;
+        let _ = cupti.walk(filled.bytes(), |_| records += 1);
+        recorder.count_loss(Source::Cupti, Loss::Backlog, records);
     }
     filled.recycle();
 }

@@ -129,12 +129,12 @@ impl Reader {
     }
 
     fn read_buffers(&mut self) {
-        let (filled, now_ns) = (buffers::take_filled(), monotonic_ns());
+        let (cupti, filled, now_ns) = (self.cupti, buffers::take_filled(), monotonic_ns());
         for buffer in filled {
-            self.cupti
-                .records(buffer.bytes())
-                .filter_map(records::read)
-                .for_each(|record| self.add(record, now_ns));
+            let add = |record| records::read(record).into_iter().for_each(|record| self.add(record, now_ns));
+            if let Err(failure) = cupti.walk(buffer.bytes(), add) {
+                self.report_once(failure);
+            }
             buffer.recycle();
             // Nothing stops waiting here: its other half may be in the next buffer.
             self.release(i64::MIN);

@@ -53,7 +53,7 @@ impl<'a> Fields<'a> {
 
     fn text(&self, offset: usize) -> Option<&'a [u8]> {
         let pointer = std::ptr::with_exposed_provenance::<c_char>(self.at(offset)?);
-        // SAFETY: CUPTI's names are null or C strings that it keeps for the life of the process.
+        // SAFETY: CUPTI's names are null or C strings that it never frees.
         unsafe { c_bytes(pointer, MAX_MANGLED_BYTES) }
     }
 

@@ -1,0 +1,130 @@
+"""Measures the agent and the aggregator against their goals. Run it through scripts/bench."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import duckdb
+
+ROOT = Path(__file__).parent.parent
+BUILD = ROOT / "target" / "release"
+COST_ROUNDS = 200
+SUSTAIN_MS = 20_000
+START_UPS = 500
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    unit: str
+    at_most: float = float("inf")
+    at_least: float = float("-inf")
+
+    def is_met(self) -> bool:
+        return self.at_least <= self.value <= self.at_most
+
+    def __str__(self) -> str:
+        limits = [("at most", self.at_most), ("at least", self.at_least)]
+        goal = "".join(f"{word} {limit:g}: " for word, limit in limits if abs(limit) != float("inf"))
+        verdict = goal and goal + ("met" if self.is_met() else "MISSED")
+        return f"{self.name:52}{self.value:9.2f} {self.unit:10}{verdict}"
+
+
+@dataclass
+class Aggregator:
+    address: str
+    store: Path
+    cpu_seconds: float = 0
+
+    def count(self, table: str) -> int:
+        files = str(self.store / table / "**" / "*.parquet")
+        [(count,)] = duckdb.execute("SELECT count(*) FROM read_parquet(?)", [files]).fetchall()
+        return int(count)
+
+
+@contextmanager
+def serving(store: Path) -> Iterator[Aggregator]:
+    command = [str(BUILD / "gputrace"), "serve", "--store", str(store), "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={}) as server:
+        assert server.stdout
+        aggregator = Aggregator(server.stdout.readline().split()[-1], store)
+        try:
+            yield aggregator
+        finally:
+            server.terminate()
+            usage = os.wait4(server.pid, 0)[2]
+            aggregator.cpu_seconds = usage.ru_utime + usage.ru_stime
+
+
+def spans(folder: Path, mode: str, count: int, collector: str = "", spool: str = "spool") -> tuple[float, float]:
+    """The program's result, and its peak memory in MiB."""
+    environment = {"PATH": os.environ["PATH"]}
+    if collector:
+        environment |= {"LD_PRELOAD": str(BUILD / "libgputrace.so"), "GPUTRACE_COLLECTOR": collector}
+        environment |= {"GPUTRACE_RANK": "0", "GPUTRACE_SPOOL": str(folder / spool)}
+    result, kib = subprocess.check_output([folder / "spans", mode, str(count)], env=environment).split()
+    return float(result), int(kib) / 1024
+
+
+def span_cost(folder: Path) -> Iterator[Figure]:
+    with serving(folder / "cost") as aggregator:
+        nanoseconds, _ = spans(folder, "cost", COST_ROUNDS, aggregator.address)
+    yield Figure("Recording a span (NVTX push and pop)", nanoseconds, "ns", at_most=100)
+    yield Figure("  spans not stored", COST_ROUNDS * 10_000 + 1 - aggregator.count("ranges"), "", at_most=0)
+
+
+def sustained_rate(folder: Path) -> Iterator[Figure]:
+    _, untraced_mib = spans(folder, "sustain", 1)
+    with serving(folder / "sustain") as aggregator:
+        rate, mib = spans(folder, "sustain", SUSTAIN_MS, aggregator.address)
+    yield Figure("One thread's sustained rate, paced", rate / 1e6, "M/s", at_least=1)
+    yield Figure("  spans not stored", SUSTAIN_MS * 1000 + 1 - aggregator.count("ranges"), "", at_most=0)
+    yield Figure("  peak memory added", mib - untraced_mib, "MiB", at_most=48)
+
+    (folder / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as never_reads:
+        _, mib = spans(folder, "sustain", SUSTAIN_MS // 2, f"127.0.0.1:{never_reads.getsockname()[1]}", spool="file")
+    yield Figure("  the same with no spool and a stuck collector", mib - untraced_mib, "MiB", at_most=48)
+    recover = [str(BUILD / "gputrace"), "recover", "--store", str(folder / "left"), "--spool", str(folder / "file")]
+    subprocess.run(recover, check=True, stdout=subprocess.DEVNULL, env={})
+
+
+def idle_process(folder: Path) -> Iterator[Figure]:
+    with serving(folder / "idle") as aggregator:
+        traced, untraced = (spans(folder, "start-up", START_UPS, address)[0] for address in (aggregator.address, ""))
+    yield Figure("Added to a process that records nothing", (traced - untraced) / 1e6, "ms", at_most=2)
+
+
+def ingest(folder: Path) -> Iterator[Figure]:
+    with serving(folder / "ingest") as aggregator:
+        load = json.loads(subprocess.check_output([BUILD / "gputrace-benches", aggregator.address]))
+    rate = load["rows"] / aggregator.cpu_seconds
+    yield Figure("Aggregator, kernel rows per CPU-second", rate / 1e6, "M", at_least=2)
+    yield Figure("  rows not stored", load["rows"] - aggregator.count("kernels"), "", at_most=0)
+    yield Figure("  against a bare Arrow-to-Parquet loop", 100 * rate / load["bare_rows_per_cpu_second"], "%")
+
+
+def main() -> int:
+    all_met = True
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        [headers] = ROOT.glob(".venv/apart/cuda13.5/lib/*/site-packages/nvidia/cu13/include")
+        source, program = str(ROOT / "benches" / "spans.c"), str(folder / "spans")
+        subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", f"-I{headers}", source, "-o", program, "-ldl"], check=True)
+        for benchmark in (span_cost, sustained_rate, idle_process, ingest):
+            for figure in benchmark(folder):
+                print(figure, flush=True)
+                all_met &= figure.is_met()
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

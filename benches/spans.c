@@ -1,0 +1,85 @@
+// Load for the agent's benchmarks. It prints its result and its peak memory in KiB.
+#include <nvtx3/nvToolsExt.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+static const char *const names[] = {"forward", "attention.softmax", "backward", "Optimizer.step#AdamW.step"};
+
+static double now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e9 + time.tv_nsec;
+}
+
+static void record(long count) {
+    for (long at = 0; at < count; at++) {
+        nvtxRangePushA(names[at % 4]);
+        nvtxRangePop();
+    }
+}
+
+static int ascending(const void *one, const void *other) {
+    return (*(const double *)one > *(const double *)other) - (*(const double *)one < *(const double *)other);
+}
+
+static double median(double *values, long count) {
+    qsort(values, count, sizeof *values, ascending);
+    return values[count / 2];
+}
+
+// Nanoseconds a span. The pauses let the ring drain, since a dropped span would cost less.
+static double cost(long rounds) {
+    double *times = calloc(rounds, sizeof *times);
+    record(1);
+    for (long round = 0; round < rounds; round++) {
+        double start = now_ns();
+        record(10000);
+        times[round] = (now_ns() - start) / 10000;
+        usleep(20000);
+    }
+    return median(times, rounds);
+}
+
+// Records a thousand spans every millisecond, and gives the rate that it reached.
+static double sustain(long milliseconds) {
+    record(1);
+    double start = now_ns();
+    for (long tick = 0; tick < milliseconds; tick++) {
+        while (now_ns() < start + tick * 1e6) continue;
+        record(1000);
+    }
+    return milliseconds * 1000 / ((now_ns() - start) / 1e9);
+}
+
+// Nanoseconds to run a program that does nothing.
+static double start_up(long rounds) {
+    double *times = calloc(rounds, sizeof *times);
+    for (long round = 0; round < rounds; round++) {
+        pid_t child;
+        double start = now_ns();
+        if (posix_spawnp(&child, "true", NULL, NULL, (char *[]){"true", NULL}, environ)) exit(1);
+        waitpid(child, NULL, 0);
+        times[round] = now_ns() - start;
+    }
+    return median(times, rounds);
+}
+
+static long peak_kib(void) {
+    FILE *status = fopen("/proc/self/status", "r");
+    long kib = 0;
+    for (char line[256]; fgets(line, sizeof line, status);) sscanf(line, "VmHWM: %ld", &kib);
+    return kib;
+}
+
+int main(int count, char **words) {
+    if (count != 3) return fputs("usage: spans cost|sustain|start-up COUNT\n", stderr), 2;
+    double (*measure)(long) = !strcmp(words[1], "cost") ? cost : !strcmp(words[1], "sustain") ? sustain : start_up;
+    double result = measure(atol(words[2]));
+    printf("%f %ld\n", result, peak_kib());
+    return 0;
+}
