@@ -1,10 +1,13 @@
-//! Turns typed rows into Arrow batches.
+//! Turns typed rows into Arrow batches. Many cells are null, so a null costs nothing when it is pushed:
+//! a column notices the rows that it missed at its next value.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use arrow_array::builder::{BooleanBuilder, Int32Builder, Int64Builder};
-use arrow_array::{ArrayRef, DictionaryArray, Int32Array, RecordBatch, StringArray, new_null_array};
+use arrow_array::{
+    ArrayRef, BooleanArray, DictionaryArray, Int32Array, Int64Array, RecordBatch, StringArray,
+};
+use arrow_buffer::{NullBuffer, NullBufferBuilder};
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
@@ -14,24 +17,25 @@ use crate::{Row, Table};
 /// Rows of any tables, waiting to become one batch a table.
 #[derive(Default)]
 pub struct Rows {
-    tables: [Vec<ColumnBuilder>; Table::ALL.len()],
+    tables: [(usize, Vec<ColumnBuilder>); Table::ALL.len()],
 }
 
 impl Rows {
     #[inline]
     pub fn push<'a, R: Row<'a>>(&mut self, row: &R) {
-        let columns = &mut self.tables[R::TABLE as usize];
+        let (count, columns) = &mut self.tables[R::TABLE as usize];
         if columns.is_empty() {
             columns.extend(R::TABLE.columns().iter().map(|column| ColumnBuilder::new(column.kind)));
         }
-        row.write(columns);
+        row.write(columns, *count);
+        *count += 1;
     }
 
     /// The tables that have rows, without the owner columns.
     pub fn finish(self) -> impl Iterator<Item = (Table, RecordBatch)> {
-        Table::ALL.into_iter().zip(self.tables).filter(|(_, columns)| !columns.is_empty()).map(
-            |(table, columns)| {
-                let arrays = columns.into_iter().map(ColumnBuilder::finish).collect();
+        Table::ALL.into_iter().zip(self.tables).filter(|&(_, (count, _))| count > 0).map(
+            |(table, (count, columns))| {
+                let arrays = columns.into_iter().map(|column| column.finish(count)).collect();
                 let batch = RecordBatch::try_new(table.wire_schema(), arrays)
                     .expect("the row type and the schema come from one declaration");
                 (table, batch)
@@ -46,84 +50,110 @@ pub fn constant_text(value: &str, rows: usize) -> ArrayRef {
 }
 
 pub enum ColumnBuilder {
-    Int32(Int32Builder),
-    Int64(Int64Builder),
-    Bool(BooleanBuilder),
+    Int32(Values<i32>),
+    Int64(Values<i64>),
+    Bool(Values<bool>),
     Text(TextBuilder),
 }
 
 impl ColumnBuilder {
     fn new(kind: ColumnType) -> Self {
         match kind {
-            ColumnType::Int32 => Self::Int32(Int32Builder::with_capacity(0)),
-            ColumnType::Int64 => Self::Int64(Int64Builder::with_capacity(0)),
-            ColumnType::Bool => Self::Bool(BooleanBuilder::with_capacity(0)),
-            ColumnType::Text => Self::Text(TextBuilder::new()),
+            ColumnType::Int32 => Self::Int32(Values::new()),
+            ColumnType::Int64 => Self::Int64(Values::new()),
+            ColumnType::Bool => Self::Bool(Values::new()),
+            ColumnType::Text => Self::Text(TextBuilder {
+                keys: Values::new(),
+                texts: Vec::new(),
+                index: HashTable::new(),
+                last: 0,
+            }),
         }
+    }
+
+    fn finish(self, rows: usize) -> ArrayRef {
+        match self {
+            Self::Int32(values) => {
+                Arc::new(values.finish(rows, |values, nulls| Int32Array::new(values.into(), nulls)))
+            }
+            Self::Int64(values) => {
+                Arc::new(values.finish(rows, |values, nulls| Int64Array::new(values.into(), nulls)))
+            }
+            Self::Bool(values) => {
+                Arc::new(values.finish(rows, |values, nulls| BooleanArray::new(values.into(), nulls)))
+            }
+            Self::Text(TextBuilder { keys, texts, .. }) => {
+                let keys = keys.finish(rows, |keys, nulls| Int32Array::new(keys.into(), nulls));
+                Arc::new(DictionaryArray::new(keys, Arc::new(StringArray::from_iter_values(&texts))))
+            }
+        }
+    }
+}
+
+pub struct Values<T> {
+    values: Vec<T>,
+    /// It lags behind: the values past its end are all valid.
+    validity: NullBufferBuilder,
+}
+
+impl<T: Copy + Default> Values<T> {
+    fn new() -> Self {
+        Self { values: Vec::new(), validity: NullBufferBuilder::new(0) }
     }
 
     #[inline]
-    pub fn append_null(&mut self) {
-        match self {
-            Self::Int32(builder) => builder.append_null(),
-            Self::Int64(builder) => builder.append_null(),
-            Self::Bool(builder) => builder.append_null(),
-            Self::Text(builder) => builder.keys.append_null(),
+    pub fn set(&mut self, row: usize, value: T) {
+        if self.values.len() < row {
+            self.fill_with_nulls(row);
+        }
+        self.values.push(value);
+    }
+
+    #[cold]
+    fn fill_with_nulls(&mut self, rows: usize) {
+        self.validity.append_n_non_nulls(self.values.len() - self.validity.len());
+        if rows > self.values.len() {
+            self.validity.append_n_nulls(rows - self.values.len());
+            self.values.resize(rows, T::default());
         }
     }
 
-    fn finish(self) -> ArrayRef {
-        match self {
-            Self::Int32(mut builder) => Arc::new(builder.finish()),
-            Self::Int64(mut builder) => Arc::new(builder.finish()),
-            Self::Bool(mut builder) => Arc::new(builder.finish()),
-            Self::Text(builder) => builder.finish(),
-        }
+    fn finish<A>(mut self, rows: usize, make: impl FnOnce(Vec<T>, Option<NullBuffer>) -> A) -> A {
+        self.fill_with_nulls(rows);
+        make(self.values, self.validity.finish())
     }
 }
 
 /// A dictionary builder that skips the hash when a value repeats, as most text columns' values do.
 pub struct TextBuilder {
-    keys: Int32Builder,
-    values: Vec<Box<str>>,
+    keys: Values<i32>,
+    texts: Vec<Box<str>>,
     index: HashTable<i32>,
     last: i32,
 }
 
 impl TextBuilder {
-    fn new() -> Self {
-        Self { keys: Int32Builder::with_capacity(0), values: Vec::new(), index: HashTable::new(), last: 0 }
-    }
-
     #[inline]
-    pub fn append(&mut self, value: &str) {
-        if self.values.get(self.last as usize).is_none_or(|last| **last != *value) {
-            self.last = self.key_of(value);
+    pub fn set(&mut self, row: usize, text: &str) {
+        if self.texts.get(self.last as usize).is_none_or(|last| **last != *text) {
+            self.last = self.key_of(text);
         }
-        self.keys.append_value(self.last);
+        self.keys.set(row, self.last);
     }
 
-    fn key_of(&mut self, value: &str) -> i32 {
+    fn key_of(&mut self, text: &str) -> i32 {
         let hash = |text: &str| FixedState::default().hash_one(text);
-        let values = &self.values;
-        let next = values.len() as i32;
+        let texts = &self.texts;
+        let next = texts.len() as i32;
         let entry = self.index.entry(
-            hash(value),
-            |&key| *values[key as usize] == *value,
-            |&key| hash(&values[key as usize]),
+            hash(text),
+            |&key| *texts[key as usize] == *text,
+            |&key| hash(&texts[key as usize]),
         );
         let key = *entry.or_insert(next).get();
         if key == next {
-            self.values.push(value.into());
+            self.texts.push(text.into());
         }
         key
-    }
-
-    fn finish(mut self) -> ArrayRef {
-        let keys = self.keys.finish();
-        if self.values.is_empty() {
-            return new_null_array(&ColumnType::Text.arrow(), keys.len());
-        }
-        Arc::new(DictionaryArray::new(keys, Arc::new(StringArray::from_iter_values(&self.values))))
     }
 }

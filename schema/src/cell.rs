@@ -62,7 +62,7 @@ impl<'a> ColumnView<'a> {
 pub trait Cell<'a>: Copy + Default {
     const TYPE: ColumnType;
     const NULLABLE: bool = false;
-    fn write(self, column: &mut ColumnBuilder);
+    fn write(self, column: &mut ColumnBuilder, row: usize);
     fn read(column: &ColumnView<'a>, row: usize) -> Option<Self>;
 }
 
@@ -72,9 +72,9 @@ macro_rules! scalar_cell {
             const TYPE: ColumnType = ColumnType::$variant;
 
             #[inline]
-            fn write(self, column: &mut ColumnBuilder) {
+            fn write(self, column: &mut ColumnBuilder, row: usize) {
                 if let ColumnBuilder::$variant(builder) = column {
-                    builder.append_value(self);
+                    builder.set(row, self);
                 }
             }
 
@@ -96,9 +96,9 @@ impl<'a> Cell<'a> for &'a str {
     const TYPE: ColumnType = ColumnType::Text;
 
     #[inline]
-    fn write(self, column: &mut ColumnBuilder) {
+    fn write(self, column: &mut ColumnBuilder, row: usize) {
         if let ColumnBuilder::Text(builder) = column {
-            builder.append(self);
+            builder.set(row, self);
         }
     }
 
@@ -118,10 +118,9 @@ impl<'a, T: Cell<'a>> Cell<'a> for Option<T> {
     const NULLABLE: bool = true;
 
     #[inline]
-    fn write(self, column: &mut ColumnBuilder) {
-        match self {
-            Some(value) => value.write(column),
-            None => column.append_null(),
+    fn write(self, column: &mut ColumnBuilder, row: usize) {
+        if let Some(value) = self {
+            value.write(column, row);
         }
     }
 

@@ -55,7 +55,7 @@ pub trait Row<'a>: Sized {
     const TABLE: Table;
 
     #[doc(hidden)]
-    fn write(&self, columns: &mut [ColumnBuilder]);
+    fn write(&self, columns: &mut [ColumnBuilder], row: usize);
 
     #[doc(hidden)]
     fn from_views(columns: &[ColumnView<'a>], row: usize) -> Self;
@@ -160,10 +160,10 @@ macro_rules! tables {
                 const TABLE: Table = Table::$variant;
 
                 #[inline]
-                fn write(&self, columns: &mut [$crate::builder::ColumnBuilder]) {
+                fn write(&self, columns: &mut [$crate::builder::ColumnBuilder], row: usize) {
                     let [$($column,)+ attrs] = columns else { unreachable!("one builder a column") };
-                    $( $crate::cell::Cell::write(self.$column, $column); )+
-                    $crate::cell::Cell::write(self.attrs, attrs);
+                    $( $crate::cell::Cell::write(self.$column, $column, row); )+
+                    $crate::cell::Cell::write(self.attrs, attrs, row);
                 }
 
                 fn from_views(columns: &[$crate::cell::ColumnView<$a>], row: usize) -> Self {

@@ -1,4 +1,4 @@
-//! A sparse histogram of durations, with eight buckets an octave.
+//! A histogram of durations, with eight buckets an octave.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,8 +6,9 @@ const SUB_BITS: u32 = 3;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Histogram {
-    /// `(bucket, count)`, sorted.
-    buckets: Vec<(u16, u64)>,
+    /// Only the buckets from the lowest to the highest one in use.
+    first: u16,
+    counts: Vec<u64>,
 }
 
 fn bucket_of(value: u64) -> u16 {
@@ -22,23 +23,33 @@ fn middle_of(bucket: u16) -> u64 {
 }
 
 impl Histogram {
+    #[inline]
     pub fn add(&mut self, value: u64) {
         let bucket = bucket_of(value);
-        match self.buckets.binary_search_by_key(&bucket, |&(bucket, _)| bucket) {
-            Ok(at) => self.buckets[at].1 += 1,
-            Err(at) => self.buckets.insert(at, (bucket, 1)),
+        if usize::from(bucket.wrapping_sub(self.first)) >= self.counts.len() {
+            self.widen_to(bucket);
         }
+        self.counts[usize::from(bucket - self.first)] += 1;
+    }
+
+    #[cold]
+    fn widen_to(&mut self, bucket: u16) {
+        if self.counts.is_empty() {
+            self.first = bucket;
+        }
+        self.counts.splice(..0, (bucket..self.first).map(|_| 0));
+        self.first = self.first.min(bucket);
+        self.counts.resize(self.counts.len().max(usize::from(bucket - self.first) + 1), 0);
     }
 
     /// The nearest-rank percentile, within 1/16 of its true value.
     pub fn percentile(&self, percent: u64) -> Option<u64> {
-        let total: u64 = self.buckets.iter().map(|&(_, count)| count).sum();
-        let wanted = (total * percent).div_ceil(100);
+        let wanted = (self.counts.iter().sum::<u64>() * percent).div_ceil(100);
         let mut seen = 0;
-        let (bucket, _) = self.buckets.iter().find(|&&(_, count)| {
+        let at = self.counts.iter().position(|count| {
             seen += count;
             seen >= wanted
         })?;
-        Some(middle_of(*bucket))
+        Some(middle_of(self.first + at as u16))
     }
 }

@@ -21,10 +21,11 @@ mod sys;
 pub use clock::monotonic_ns;
 pub use collector::Collector;
 pub use config::{Config, Wanted};
+pub use hook::local::{record, record_if_running};
 pub use hook::process::{config, exit_deadline, install, is_launcher, is_running};
 pub use hook::recorder::{Recorder, running};
 pub use hook::threads::spawn;
-pub use hook::writer::{Writer, record, record_if_running};
+pub use hook::writer::Writer;
 pub use loss::{Loss, Source};
 pub use ring::record::{
     Activity, CallBody, CopyBody, Device, KernelBody, MAX_NAME_BYTES, Note, Queue, SpanKind, UNKNOWN,

@@ -11,7 +11,7 @@ use std::time::Duration;
 use gputrace_identity::{Variables, rank_fingerprint};
 
 use super::recorder::Recorder;
-use super::{threads, writer};
+use super::{local, threads};
 use crate::clock::{monotonic_ns, wall_ns};
 use crate::loss::Source;
 use crate::{Config, log, ship, sys};
@@ -98,7 +98,7 @@ pub fn install(config: Config, argv: Vec<String>) {
     // This library has its own copy of the standard library, so the hook is only ours.
     std::panic::set_hook(Box::new(|_| {}));
     threads::notice_main_thread_end();
-    writer::prepare_for_thread_ends();
+    local::prepare_for_thread_ends();
     // SAFETY: the handlers stay valid, since the library is linked never to be unloaded.
     unsafe {
         libc::pthread_atfork(None, None, Some(in_forked_child));

@@ -1,119 +1,40 @@
 //! What a source records through: one `Writer` a thread.
 
-use std::cell::Cell;
-use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::process;
-use super::recorder::{Recorder, running};
-use super::threads::ThreadEnd;
+use super::recorder::Recorder;
 use crate::loss::{Loss, Source};
-use crate::ring::chunks::Appender;
+use crate::ring::chunks::{Appender, Chunk};
 use crate::ring::names::NameId;
 use crate::ring::record::{
     self, Body, CallBody, CopyBody, Head, KernelBody, MAX_NAME_BYTES, Note, NoteBody, SpanBody, SpanKind,
     StepBody, UNKNOWN,
 };
-use crate::ring::slots::{INLINE_BYTES, Span};
-use crate::sys;
+use crate::ring::slots::{Held, INLINE_BYTES, Slots, Span};
 
 /// A range with this name is a step.
 const STEP_NAME: &[u8] = b"gputrace.step";
-/// Deeper than this, a thread is pushing without popping.
-const MAX_DEPTH: usize = 8192;
+/// Slots that a thread keeps between spans, which saves it a compare-and-swap a span.
+const SPARE_SLOTS: usize = 4;
 
 pub struct Writer {
     recorder: &'static Recorder,
+    /// The ring's parts, looked up once.
+    names: &'static [AtomicU64],
+    slots: Slots<'static>,
+    chunks: &'static [Chunk],
     source: Source,
     thread: u32,
     appender: Appender<'static>,
+    spare_slots: Vec<Held<'static>>,
     slot_hint: usize,
     /// Pushed ranges, each with the key of its stack. `None` keeps the place of one that was dropped.
     stack: Vec<(usize, Option<Span>)>,
 }
 
-/// Small, constant and without a destructor: it is carved out of every thread's stack, and it must
-/// work in a library that is loaded late and in a thread that is ending.
-struct Local {
-    writer: Cell<*mut Writer>,
-    busy: Cell<bool>,
-}
-
-thread_local! {
-    static LOCAL: Local = const { Local { writer: Cell::new(ptr::null_mut()), busy: Cell::new(false) } };
-}
-
-/// Runs `work` with this thread's writer, and starts the agent if this is the process's first event.
-#[inline]
-pub fn record<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<R> {
-    let started = || catch_unwind(|| process::start(source)).ok()?;
-    enter(running().or_else(started)?, source, true, work)
-}
-
-/// For a source's own thread, and for the end of a span, which is no reason to start: a forked child
-/// ends its parent's spans.
-#[inline]
-pub fn record_if_running<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<R> {
-    enter(running()?, source, false, work)
-}
-
-#[inline]
-fn enter<R>(
-    recorder: &'static Recorder,
-    source: Source,
-    is_event: bool,
-    work: impl FnOnce(&mut Writer) -> R,
-) -> Option<R> {
-    LOCAL.with(|local| {
-        if local.busy.replace(true) {
-            recorder.count_loss(source, Loss::NotReady, is_event.into());
-            return None;
-        }
-        // The fences keep the flag set around the work, as a signal handler on this thread sees it.
-        compiler_fence(SeqCst);
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            // SAFETY: the pointer is null or this thread's own box, and `busy` rules out a second borrow.
-            let writer = match unsafe { local.writer.get().as_mut() } {
-                Some(writer) if ptr::eq(writer.recorder, recorder) => writer,
-                _ => Writer::adopt(local, recorder),
-            };
-            writer.source = source;
-            if is_event && recorder.environment_due.load(Relaxed) {
-                recorder.check_environment();
-            }
-            work(writer)
-        }));
-        compiler_fence(SeqCst);
-        local.busy.set(false);
-        result.ok()
-    })
-}
-
-static THREAD_END: std::sync::OnceLock<Option<ThreadEnd>> = std::sync::OnceLock::new();
-
-/// Done at loading, so that no fork can catch it half made.
-pub(super) fn prepare_for_thread_ends() {
-    THREAD_END.get_or_init(|| ThreadEnd::new(thread_ended));
-}
-
-extern "C" fn thread_ended(_: *mut c_void) {
-    let writer = LOCAL.with(|local| local.writer.replace(ptr::null_mut()));
-    if writer.is_null() {
-        return;
-    }
-    // SAFETY: it is this thread's own box, and nothing else points to it now.
-    let mut writer = unsafe { Box::from_raw(writer) };
-    if running().is_some_and(|recorder| ptr::eq(recorder, writer.recorder)) {
-        writer.appender.close();
-        let unpopped = writer.stack.iter().filter_map(|&(_, span)| span);
-        unpopped.for_each(|span| writer.recorder.abandon(span, Loss::ThreadEnded));
-    }
-}
-
 /// Cuts between characters.
+#[inline]
 fn cut(name: &[u8]) -> (&[u8], bool) {
     if name.len() <= MAX_NAME_BYTES {
         return (name, false);
@@ -123,28 +44,40 @@ fn cut(name: &[u8]) -> (&[u8], bool) {
 }
 
 impl Writer {
-    /// A writer from before a fork is left behind: its ring is not mapped here.
-    #[cold]
-    fn adopt<'a>(local: &Local, recorder: &'static Recorder) -> &'a mut Self {
-        sys::discreetly(|| {
-            let thread = sys::thread_id();
-            let (appender, stack) = (Appender::default(), Vec::with_capacity(32));
-            let slot_hint = (thread as usize).wrapping_mul(61);
-            let writer = Box::into_raw(Box::new(Self {
-                recorder,
-                source: Source::Nvtx,
-                thread,
-                appender,
-                slot_hint,
-                stack,
-            }));
-            local.writer.set(writer);
-            THREAD_END.get().and_then(Option::as_ref).map(ThreadEnd::arm);
-            // SAFETY: it was just made, and the caller has set `busy`.
-            unsafe { &mut *writer }
-        })
+    pub(super) fn new(recorder: &'static Recorder, thread: u32) -> Self {
+        Self {
+            recorder,
+            names: recorder.ring.names(),
+            slots: recorder.ring.slots(),
+            chunks: recorder.ring.chunks(),
+            source: Source::Nvtx,
+            thread,
+            appender: Appender::default(),
+            spare_slots: Vec::with_capacity(SPARE_SLOTS),
+            slot_hint: (thread as usize).wrapping_mul(61),
+            stack: Vec::with_capacity(32),
+        }
     }
 
+    /// Gives back what it holds, as its thread ends.
+    pub(super) fn retire(mut self) {
+        self.appender.close();
+        self.abandon_oldest(self.stack.len(), Loss::ThreadEnded);
+        self.spare_slots.into_iter().for_each(Held::free);
+    }
+
+    #[cold]
+    fn abandon_oldest(&mut self, count: usize, loss: Loss) {
+        let oldest = self.stack.drain(..count).filter_map(|(_, span)| span);
+        oldest.for_each(|span| self.recorder.abandon(span, loss));
+    }
+
+    #[inline]
+    pub(super) fn set_source(&mut self, source: Source) {
+        self.source = source;
+    }
+
+    #[inline]
     pub fn recorder(&self) -> &'static Recorder {
         self.recorder
     }
@@ -153,21 +86,20 @@ impl Writer {
     #[inline]
     fn head<'a>(&self, kind: SpanKind, name: &'a [u8]) -> (Head, &'a [u8]) {
         let (name, is_cut) = cut(name);
-        let id = self.recorder.interner.name(self.recorder.ring.names(), name);
+        let id = self.recorder.interner.name(self.names, name);
         (Head::new(self.source, kind, id, is_cut), if id.is_some() { &[] } else { name })
     }
 
     /// The id of a word from a small vocabulary; 0 for none.
     #[inline]
     pub fn term(&self, text: Option<&[u8]>) -> u32 {
-        text.and_then(|text| self.recorder.interner.term(self.recorder.ring.names(), cut(text).0))
-            .map_or(0, NameId::get)
+        text.and_then(|text| self.recorder.interner.term(self.names, cut(text).0)).map_or(0, NameId::get)
     }
 
-    #[inline]
+    #[inline(always)]
     fn append<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) {
         let (recorder, words) = (self.recorder, record::words_for::<B>(inline));
-        match self.appender.reserve(&recorder.pool, recorder.ring.chunks(), words, B::ESSENTIAL) {
+        match self.appender.reserve(&recorder.pool, self.chunks, words, B::ESSENTIAL) {
             Some(place) => {
                 record::write(place, head, body, inline);
                 self.appender.commit(words);
@@ -195,13 +127,44 @@ impl Writer {
 
     /// Opens a span that any thread may end.
     #[inline]
-    pub fn begin(&mut self, mut kind: SpanKind, name: &[u8], domain: Option<&[u8]>) -> Option<Span> {
+    pub fn begin(&mut self, kind: SpanKind, name: &[u8], domain: Option<&[u8]>) -> Option<Span> {
+        self.open(kind, name, domain, false)
+    }
+
+    /// Returns when it ended, in ticks.
+    #[inline]
+    pub fn end(&mut self, span: Span) -> Option<u64> {
+        let end = self.recorder.ticker.now();
+        self.close(self.slots.take(span)?, end);
+        Some(end)
+    }
+
+    /// Opens a span on one of this thread's stacks.
+    #[inline]
+    pub fn push(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
+        // This deep, a thread is pushing without popping.
+        if self.stack.len() >= self.slots.count() / 4 {
+            self.abandon_oldest(self.stack.len() / 2, Loss::TooManyOpen);
+        }
+        let span = self.open(SpanKind::User, name, domain, true);
+        self.stack.push((stack, span));
+    }
+
+    #[inline]
+    pub fn pop(&mut self, stack: usize) {
+        let end = self.recorder.ticker.now();
+        let top = self.stack.pop_if(|(key, _)| *key == stack);
+        let entry =
+            top.or_else(|| Some(self.stack.remove(self.stack.iter().rposition(|&(key, _)| key == stack)?)));
+        if let Some((_, Some(span))) = entry {
+            self.close(self.slots.take_own(span), end);
+        }
+    }
+
+    #[inline(always)]
+    fn open(&mut self, mut kind: SpanKind, name: &[u8], domain: Option<&[u8]>, pushed: bool) -> Option<Span> {
         let recorder = self.recorder;
-        let Some(slot) = recorder.ring.slots().claim(self.slot_hint) else {
-            recorder.count_loss(self.source, Loss::TooManyOpen, 1);
-            return None;
-        };
-        self.slot_hint = slot.index + 1;
+        let slot = self.spare_slots.pop().or_else(|| self.claim_slot())?;
         if kind == SpanKind::User && name == STEP_NAME {
             kind = SpanKind::Step;
             recorder.steps.begin_explicit(&recorder.ring);
@@ -210,52 +173,46 @@ impl Writer {
         if inline.len() > INLINE_BYTES {
             recorder.swap_long_name(slot.index, Some(inline));
         }
-        slot.open(head, self.span_from_now(domain), inline)
+        slot.open(if pushed { head.pushed() } else { head }, self.span_from_now(domain), inline)
     }
 
-    /// Returns when it ended, in ticks.
-    #[inline]
-    pub fn end(&mut self, span: Span) -> Option<u64> {
-        let recorder = self.recorder;
-        let end = recorder.ticker.now();
-        let slot = recorder.ring.slots().take(span)?;
+    fn claim_slot(&mut self) -> Option<Held<'static>> {
+        let slot = self.slots.claim(self.slot_hint);
+        match &slot {
+            Some(slot) => self.slot_hint = slot.index + 1,
+            None => self.recorder.count_loss(self.source, Loss::TooManyOpen, 1),
+        }
+        slot
+    }
+
+    #[inline(always)]
+    fn close(&mut self, slot: Held<'static>, end: u64) {
         let (head, mut body) = slot.contents();
         body.end = end;
-        if body.step == UNKNOWN && recorder.steps.first_began_since(body.start) {
+        if body.step == UNKNOWN && self.recorder.steps.first_began_since(body.start) {
             body.step = 0;
         }
         match head.inline_bytes() {
             0 => self.append(head, &body, &[]),
-            length @ ..=INLINE_BYTES => self.append(head, &body, &slot.inline_name()[..length]),
-            _ => self.append(head, &body, &recorder.swap_long_name(slot.index, None).unwrap_or_default()),
+            _ => self.append_with_own_name(&slot, head, &body),
         }
-        self.slot_hint = slot.index;
-        slot.free();
+        if self.spare_slots.len() < SPARE_SLOTS {
+            self.spare_slots.push(slot.renew());
+        } else {
+            self.slot_hint = slot.index;
+            slot.free();
+        }
         if head.kind() == SpanKind::Step {
-            recorder.steps.end_explicit(&recorder.ring, body.step);
+            self.recorder.steps.end_explicit(&self.recorder.ring, body.step);
             self.append_step(&StepBody { start: body.start, end, step: body.step }, b"explicit");
         }
-        Some(end)
     }
 
-    /// Opens a span on one of this thread's stacks.
-    #[inline]
-    pub fn push(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
-        if self.stack.len() == MAX_DEPTH {
-            let oldest = self.stack.drain(..MAX_DEPTH / 2).filter_map(|(_, span)| span);
-            oldest.for_each(|span| self.recorder.abandon(span, Loss::TooManyOpen));
-        }
-        let span = self.begin(SpanKind::User, name, domain);
-        self.stack.push((stack, span));
-    }
-
-    #[inline]
-    pub fn pop(&mut self, stack: usize) {
-        let top = self.stack.pop_if(|(key, _)| *key == stack);
-        let entry =
-            top.or_else(|| Some(self.stack.remove(self.stack.iter().rposition(|&(key, _)| key == stack)?)));
-        if let Some((_, Some(span))) = entry {
-            self.end(span);
+    #[cold]
+    fn append_with_own_name(&mut self, slot: &Held<'_>, head: Head, body: &SpanBody) {
+        match head.inline_bytes() {
+            length @ ..=INLINE_BYTES => self.append(head, body, &slot.inline_name()[..length]),
+            _ => self.append(head, body, &self.recorder.swap_long_name(slot.index, None).unwrap_or_default()),
         }
     }
 

@@ -27,6 +27,18 @@ const GENERATION_SHIFT: u32 = 32;
 /// Chunks kept for steps and notes, which matter more than single events.
 const RESERVED: usize = 4;
 
+const PREFETCH_WORDS: usize = 48;
+
+/// A chunk was last touched by the shipper, on another core.
+#[inline]
+fn prefetch(_word: *const AtomicU64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_ET0 }>(_word.cast());
+    }
+}
+
 /// The living process's side of the pool.
 pub struct Pool {
     free: AtomicUsize,
@@ -117,6 +129,7 @@ impl<'a> Appender<'a> {
     pub fn commit(&mut self, words: usize) {
         if let Some(chunk) = self.chunk {
             self.word += words as u64;
+            prefetch(chunk.as_ptr().wrapping_add((self.word & LENGTH) as usize + PREFETCH_WORDS));
             chunk[0].store(self.word, Release);
         }
     }

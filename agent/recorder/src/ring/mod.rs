@@ -127,6 +127,7 @@ impl Ring {
         &self.mapping.words()[self.starts[at]..self.starts[at + 1]]
     }
 
+    #[inline]
     fn header(&self, at: usize) -> &AtomicU64 {
         &self.mapping.words()[at]
     }
@@ -185,12 +186,22 @@ impl Ring {
 }
 
 /// Text as words, the last one padded with zeros.
-#[inline]
 pub fn words_of(bytes: &[u8]) -> impl Iterator<Item = u64> {
     let (whole, rest) = bytes.as_chunks();
-    let last =
-        (!rest.is_empty()).then(|| rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    whole.iter().map(|word| u64::from_le_bytes(*word)).chain(last)
+    whole.iter().map(|word| u64::from_le_bytes(*word)).chain((!rest.is_empty()).then(|| last_word(bytes)))
+}
+
+/// The bytes after the last whole word, of which there are some. Overlapping loads avoid a loop.
+#[inline]
+fn last_word(bytes: &[u8]) -> u64 {
+    let length = bytes.len() % WORD;
+    match (bytes.last_chunk(), bytes.first_chunk().zip(bytes.last_chunk())) {
+        (Some(last), _) => u64::from_le_bytes(*last) >> (8 * (WORD - length)),
+        (_, Some((low, high))) => {
+            u64::from(u32::from_le_bytes(*low)) | u64::from(u32::from_le_bytes(*high)) << (8 * (length - 4))
+        }
+        _ => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    }
 }
 
 #[inline]

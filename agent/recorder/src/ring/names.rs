@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 
 use foldhash::fast::FixedState;
 
-use super::{WORD, load_bytes, store_words, words_of};
+use super::{WORD, last_word, load_bytes, store_words, words_of};
 
 pub type NameId = NonZeroU32;
 
@@ -74,9 +74,11 @@ impl Interner {
 
 #[inline]
 fn holds(arena: &[AtomicU64], id: NameId, text: &[u8]) -> bool {
-    let entry = &arena[id.get() as usize - 1..];
-    entry[0].load(Relaxed) == text.len() as u64
-        && words_of(text).zip(&entry[1..]).all(|(word, stored)| word == stored.load(Relaxed))
+    let (length, stored) = (&arena[id.get() as usize - 1], &arena[id.get() as usize..]);
+    let (whole, rest) = text.as_chunks();
+    length.load(Relaxed) == text.len() as u64
+        && whole.iter().zip(stored).all(|(word, stored)| u64::from_le_bytes(*word) == stored.load(Relaxed))
+        && (rest.is_empty() || last_word(text) == stored[whole.len()].load(Relaxed))
 }
 
 pub fn read(arena: &[AtomicU64], id: NameId) -> Option<Vec<u8>> {
@@ -88,7 +90,7 @@ pub fn read(arena: &[AtomicU64], id: NameId) -> Option<Vec<u8>> {
 fn names_keep_their_ids_and_terms_still_fit_when_names_do_not() {
     let arena: Vec<_> = (0..1024).map(|_| AtomicU64::new(0)).collect();
     let interner = Interner::new(&arena);
-    let text = |length| "\0".repeat(length).into_bytes();
+    let text = |length| (0..length as u8).rev().collect::<Vec<_>>();
     let ids: Vec<_> = (0..).map_while(|length| interner.name(&arena, &text(length))).collect();
     assert!(ids.len() > 50);
     for (length, &id) in ids.iter().enumerate() {

@@ -51,8 +51,9 @@ impl SpanKind {
 pub struct Head(pub u64);
 
 impl Head {
-    // Bits: tag 0-3, kind 4-7, source 8-11, cut 12, inline bytes 16-31, name id 32-63.
+    // Bits: tag 0-3, kind 4-7, source 8-11, cut 12, pushed 13, inline bytes 16-31, name id 32-63.
     const CUT: u64 = 1 << 12;
+    const PUSHED: u64 = 1 << 13;
     const INLINE: u64 = 0xffff << 16;
 
     #[inline]
@@ -61,22 +62,37 @@ impl Head {
         Self((kind as u64) << 4 | (source as u64) << 8 | (u64::from(cut) * Self::CUT) | name << 32)
     }
 
+    #[inline]
     pub fn kind(self) -> SpanKind {
         SpanKind::ALL.get((self.0 >> 4 & 15) as usize).copied().unwrap_or_default()
     }
 
+    #[inline]
     pub fn source(self) -> Source {
         Source::ALL.get((self.0 >> 8 & 15) as usize).copied().unwrap_or(Source::Nvtx)
     }
 
+    #[inline]
     pub fn name(self) -> Option<NameId> {
         NameId::new((self.0 >> 32) as u32)
     }
 
+    #[inline]
     pub fn is_cut(self) -> bool {
         self.0 & Self::CUT != 0
     }
 
+    #[inline]
+    pub fn pushed(self) -> Self {
+        Self(self.0 | Self::PUSHED)
+    }
+
+    /// Whether the span is on its thread's stack, so that no other thread may end it.
+    pub fn is_pushed(self) -> bool {
+        self.0 & Self::PUSHED != 0
+    }
+
+    #[inline]
     pub fn inline_bytes(self) -> usize {
         ((self.0 & Self::INLINE) >> 16) as usize
     }

@@ -2,6 +2,7 @@
 //! can list them; and they are shared so that one thread can end what another began.
 //!
 //! A slot's first word is its generation and state. Whoever swaps it to *held* has the slot alone.
+//! A pushed span is only ever ended by its own thread, which therefore needs no swap.
 
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -30,6 +31,7 @@ const STRIDE: usize = 389;
 pub struct Span(pub NonZeroU64);
 
 impl Span {
+    #[inline]
     pub fn index(self) -> usize {
         (self.0.get() % GENERATION) as usize
     }
@@ -53,6 +55,7 @@ pub struct OpenSpan {
 }
 
 impl<'a> Slots<'a> {
+    #[inline]
     pub fn count(self) -> usize {
         self.0.len()
     }
@@ -80,6 +83,15 @@ impl<'a> Slots<'a> {
         let (slot, generation) = (self.0.get(index)?, span.0.get() - index as u64);
         slot[0].compare_exchange(generation | OPEN, generation | HELD, Acquire, Relaxed).ok()?;
         Some(Held { slot, generation, index })
+    }
+
+    /// For a span that no other thread can end.
+    #[inline]
+    pub fn take_own(self, span: Span) -> Held<'a> {
+        let index = span.index();
+        let (slot, generation) = (&self.0[index], span.0.get() - index as u64);
+        slot[0].store(generation | HELD, Relaxed);
+        Held { slot, generation, index }
     }
 
     pub fn open_spans(self) -> Vec<OpenSpan> {
@@ -131,8 +143,15 @@ impl Held<'_> {
         }))
     }
 
+    /// Keeps the slot for another span.
+    #[inline]
+    pub fn renew(self) -> Self {
+        Self { generation: self.generation.wrapping_add(GENERATION), ..self }
+    }
+
     #[inline]
     pub fn free(self) {
-        self.slot[0].store(self.generation.wrapping_add(GENERATION), Release);
+        let Self { slot, generation, .. } = self.renew();
+        slot[0].store(generation, Release);
     }
 }

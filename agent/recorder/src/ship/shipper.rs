@@ -181,9 +181,10 @@ impl Sealing {
         let slots = self.recorder.ring.slots();
         let mut open = slots.open_spans();
         if open.len() > slots.count() * 3 / 4 {
+            let excess = open.len() - slots.count() / 2;
+            open.retain(|open| !open.head.is_pushed());
             open.sort_by_key(|open| (open.head.kind() != SpanKind::User, open.body.start));
-            let excess = &open[..open.len() - slots.count() / 2];
-            excess.iter().for_each(|open| self.recorder.abandon(open.span, Loss::TooManyOpen));
+            open.iter().take(excess).for_each(|open| self.recorder.abandon(open.span, Loss::TooManyOpen));
         }
     }
 }

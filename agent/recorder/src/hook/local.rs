@@ -1,0 +1,104 @@
+//! Finds the calling thread's writer, and keeps panics and signal handlers out of it.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use super::process;
+use super::recorder::{Recorder, running};
+use super::threads::ThreadEnd;
+use super::writer::Writer;
+use crate::loss::{Loss, Source};
+use crate::sys;
+
+/// Small, constant and without a destructor: it is carved out of every thread's stack, and it must
+/// work in a library that is loaded late and in a thread that is ending.
+struct Local {
+    writer: Cell<*mut Writer>,
+    busy: Cell<bool>,
+}
+
+thread_local! {
+    static LOCAL: Local = const { Local { writer: Cell::new(ptr::null_mut()), busy: Cell::new(false) } };
+}
+
+/// Runs `work` with this thread's writer, and starts the agent if this is the process's first event.
+#[inline]
+pub fn record<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<R> {
+    let started = || catch_unwind(|| process::start(source)).ok()?;
+    enter(running().or_else(started)?, source, true, work)
+}
+
+/// For a source's own thread, and for the end of a span, which is no reason to start: a forked child
+/// ends its parent's spans.
+#[inline]
+pub fn record_if_running<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<R> {
+    enter(running()?, source, false, work)
+}
+
+#[inline]
+fn enter<R>(
+    recorder: &'static Recorder,
+    source: Source,
+    is_event: bool,
+    work: impl FnOnce(&mut Writer) -> R,
+) -> Option<R> {
+    LOCAL.with(|local| {
+        if local.busy.replace(true) {
+            recorder.count_loss(source, Loss::NotReady, is_event.into());
+            return None;
+        }
+        // The fences keep the flag set around the work, as a signal handler on this thread sees it.
+        compiler_fence(SeqCst);
+        let result = catch_unwind(AssertUnwindSafe(|| {
+            // SAFETY: the pointer is null or this thread's own box, and `busy` rules out a second borrow.
+            let writer = match unsafe { local.writer.get().as_mut() } {
+                Some(writer) if ptr::eq(writer.recorder(), recorder) => writer,
+                _ => adopt(local, recorder),
+            };
+            writer.set_source(source);
+            if is_event && recorder.environment_due.load(Relaxed) {
+                recorder.check_environment();
+            }
+            work(writer)
+        }));
+        compiler_fence(SeqCst);
+        local.busy.set(false);
+        result.ok()
+    })
+}
+
+/// A writer from before a fork is left behind: its ring is not mapped here.
+#[cold]
+fn adopt<'a>(local: &Local, recorder: &'static Recorder) -> &'a mut Writer {
+    sys::discreetly(|| {
+        let writer = Box::into_raw(Box::new(Writer::new(recorder, sys::thread_id())));
+        local.writer.set(writer);
+        THREAD_END.get().and_then(Option::as_ref).map(ThreadEnd::arm);
+        // SAFETY: it was just made, and the caller has set `busy`.
+        unsafe { &mut *writer }
+    })
+}
+
+static THREAD_END: OnceLock<Option<ThreadEnd>> = OnceLock::new();
+
+/// Done at loading, so that no fork can catch it half made.
+pub(super) fn prepare_for_thread_ends() {
+    THREAD_END.get_or_init(|| ThreadEnd::new(thread_ended));
+}
+
+extern "C" fn thread_ended(_: *mut c_void) {
+    let writer = LOCAL.with(|local| local.writer.replace(ptr::null_mut()));
+    if writer.is_null() {
+        return;
+    }
+    // SAFETY: it is this thread's own box, and nothing else points to it now.
+    let writer = unsafe { Box::from_raw(writer) };
+    if running().is_some_and(|recorder| ptr::eq(recorder, writer.recorder())) {
+        writer.retire();
+    }
+}
