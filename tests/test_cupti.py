@@ -195,6 +195,23 @@ def test_many_buffers_are_each_read_once(site, standin):
     assert site.value("SELECT count(DISTINCT correlation) FROM calls WHERE kernel = 'burst'") == 200_000
 
 
+def test_a_flush_of_many_threads_buffers_loses_none(site, standin_for):
+    play(site, standin_for("13.0"), "small_buffers")
+    assert site.value("SELECT count(*) FROM kernels") == 200
+
+
+def test_a_call_that_outlasts_the_one_inside_it_is_kept(site, standin_for):
+    play(site, standin_for("13.0"), "long_call")
+    assert site.query("SELECT name FROM calls WHERE duration_ns > 3e9") == [("cudaMalloc",)]
+
+
+def test_kernels_reported_late_are_summed_in_the_window_that_they_ran_in(site, standin_for):
+    play(site, standin_for("13.0"), "late_records")
+    windows = site.query("SELECT count, last_step - first_step + 1 FROM summaries WHERE kind = 'kernel'")
+    assert len(windows) > 1
+    assert all(kernels == steps for kernels, steps in windows)
+
+
 @pytest.mark.parametrize(
     ("variables", "counts"),
     [

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -131,6 +132,18 @@ def test_workers_do_not_inherit_their_tasks_rank(site, build):
     ]
 
 
+def test_a_parent_that_only_starts_the_ranks_gives_up_its_tasks_rank(site, script):
+    start = f"[{str(script)!r}, 'steps', '1'], env={{**os.environ, 'RANK': rank, 'LOCAL_RANK': rank, 'WORLD_SIZE': '2'}}"
+    program = f"import nvtx, os, subprocess as s; nvtx.mark('parent'); [p.wait() for p in [s.Popen({start}) for rank in '01']]"
+    task = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}
+    site.run(sys.executable, "-c", program, env=task)
+    assert site.query("SELECT rank, role, attempt FROM processes ORDER BY ALL") == [
+        (0, "rank", 0),
+        (1, "rank", 0),
+        (None, "helper", 0),
+    ]
+
+
 def test_two_processes_with_one_rank_are_kept_apart_and_flagged(site, script):
     port = site.serve().port
     twins = [site.start(script, "range", "x", "pause", 0, env=agent(port, 0)) for _ in range(2)]
@@ -147,6 +160,19 @@ def test_two_processes_with_one_rank_are_kept_apart_and_flagged(site, script):
 def test_the_agents_thread_does_not_outlive_the_programs(site, build, before):
     assert same_with_and_without(site, build("hazards/main_thread_exits.c"), *before).stdout == "from the last thread"
     assert names(site) == [*before, "worker"]
+
+
+@pytest.mark.parametrize("exit_from", ["main", "thread"])
+def test_other_threads_do_not_run_on_after_the_destructors(site, build, exit_from):
+    assert same_with_and_without(site, build("hazards/threads_at_exit.c"), exit_from).stdout == "result"
+    assert site.query("SELECT state, exit_code FROM processes") == [("exited", 0)]
+    assert names(site) == ["main", "exit handler"]
+    assert site.leftovers() == []
+
+
+def test_idle_threads_do_not_starve_a_busy_one(site, build):
+    site.run(build("hazards/idle_threads.c"), env={"GPUTRACE_RING_SIZE": "1MiB"})
+    assert site.query("SELECT name, count(*) FROM ranges GROUP BY ALL ORDER BY ALL") == [("busy", 20_000), ("idle", 300)]
 
 
 def test_events_from_a_signal_handler_are_recorded_or_counted(site, build):

@@ -97,6 +97,7 @@ def test_xllm_flags_are_read_from_an_ancestor(site):
 def test_a_launcher_and_a_batch_script_have_no_rank(site):
     task = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0}
     assert identify(site, task, "python", "train.py")["rank"] is None
+    assert identify(site, {**task, "SLURM_STEP_ID": 0}, "python", "-m", "flux")["rank"] == 0
     assert identify(site, {**task, "SLURM_STEP_ID": 0}, "python", "train.py")["rank"] == 0
     assert identify(site, {**task, "SLURM_STEP_ID": 0}, "python", "-m", "torch.distributed.run")["rank"] is None
 

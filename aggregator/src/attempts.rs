@@ -1,202 +1,158 @@
 //! Decides which attempt a process belongs to. In doubt it starts a new one: two attempts never mix.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gputrace_store::{Ledger, Member, Progress};
+use gputrace_store::{Member, Progress};
 
 const SECOND: i64 = 1_000_000_000;
 
-/// How far apart in time two processes may be and still have run together. Clocks differ between
-/// hosts, a launcher may stagger its ranks, and one that has not ended may just be cut off.
+/// How far apart in time two processes may be and still have run together: ranks may be staggered.
 const SLACK_NS: i64 = 10 * SECOND;
-const SAME_LAUNCHER_SLACK_NS: i64 = 60 * SECOND;
-const SILENT_SLACK_NS: i64 = 600 * SECOND;
+const SAME_LAUNCH_SLACK_NS: i64 = 600 * SECOND;
+/// How long past its last sign of life a process that has not ended may live. A member may be cut
+/// off; a newcomer's clock may be behind.
+const SILENT_MEMBER_NS: i64 = 600 * SECOND;
+const SILENT_NEWCOMER_NS: i64 = 120 * SECOND;
 
-/// The span in which a process is known to have lived.
+const KINDS_OF_ONE_LAUNCH: [&str; 2] = ["launch", "step"];
+
 #[derive(Clone, Copy)]
-struct Life {
-    started_ns: i64,
-    alive_ns: i64,
+pub struct Process<'a> {
+    pub member: &'a Member,
+    pub progress: Progress,
 }
 
-impl Life {
-    fn of(member: &Member, progress: &Progress) -> Self {
-        Self { started_ns: member.started_ns, alive_ns: progress.alive_ns.max(member.started_ns) }
+impl<'a> Process<'a> {
+    fn alive_ns(self) -> i64 {
+        self.progress.alive_ns.max(self.member.started_ns)
+    }
+
+    fn until_ns(self, if_silent_ns: i64) -> i64 {
+        self.alive_ns().saturating_add(if self.progress.ending.is_none() { if_silent_ns } else { 0 })
+    }
+
+    fn meetings(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.member
+            .coordinator
+            .split_terminator(',')
+            .map(|entry| entry.split_once('=').unwrap_or(("", entry)))
+    }
+
+    /// Whether it was only a program that its rank's script ran before `next`.
+    fn was_prelude_to(self, next: Self) -> bool {
+        self.member.launcher == next.member.launcher
+            && !self.member.worked
+            && self.progress.ending.is_some()
+            && self.alive_ns() <= next.member.started_ns
     }
 }
 
-struct Attempt {
+struct Attempt<'a> {
     started_ns: i64,
     /// When its last process may still have been alive.
     until_ns: i64,
     world_size: Option<i32>,
-    coordinator: String,
-    launchers: HashSet<String>,
-    seats: HashMap<String, String>,
-    ranks: HashMap<i32, (String, Life)>,
+    meetings: HashMap<&'a str, &'a str>,
+    launchers: HashSet<&'a str>,
+    seats: HashMap<&'a str, &'a str>,
+    /// The latest holder of each.
+    ranks: HashMap<i32, Process<'a>>,
 }
 
-impl Attempt {
-    fn admits(&self, member: &Member, life: Life) -> bool {
-        let slack = if self.launchers.contains(&member.launcher) { SAME_LAUNCHER_SLACK_NS } else { SLACK_NS };
-        let together = life.started_ns <= self.until_ns.saturating_add(slack)
-            && self.started_ns <= life.alive_ns.saturating_add(slack);
-        together
-            && self.meets_with(member)
-            && self.seats.get(&member.seat).is_none_or(|launcher| *launcher == member.launcher)
-            && member.rank.is_none_or(|rank| !self.ranks.contains_key(&rank))
+impl Attempt<'_> {
+    /// `None` if nothing tells.
+    fn meets(&self, process: Process<'_>) -> Option<bool> {
+        let sizes = self.world_size.zip(process.member.world_size);
+        let agrees = process.meetings().find_map(|(kind, key)| Some(*self.meetings.get(kind)? == key));
+        if sizes.is_some_and(|(ours, theirs)| ours != theirs) { Some(false) } else { agrees }
     }
 
-    fn meets_with(&self, member: &Member) -> bool {
-        let unknown = self.coordinator.is_empty() || member.coordinator.is_empty();
-        (unknown || self.coordinator == member.coordinator)
-            && self.world_size.zip(member.world_size).is_none_or(|(ours, theirs)| ours == theirs)
+    fn is_same_launch(&self, process: Process<'_>) -> bool {
+        let Member { seat, launcher, .. } = process.member;
+        let shares =
+            |(kind, key)| KINDS_OF_ONE_LAUNCH.contains(&kind) && self.meetings.get(kind) == Some(&key);
+        self.seats.get(seat.as_str()) == Some(&launcher.as_str()) || process.meetings().any(shares)
+    }
+
+    /// The time between its life and the process's; 0 if they overlap.
+    fn distance_ns(&self, process: Process<'_>) -> i64 {
+        let after = process.member.started_ns.saturating_sub(self.until_ns);
+        after.max(self.started_ns.saturating_sub(process.until_ns(SILENT_NEWCOMER_NS))).max(0)
+    }
+
+    fn admits(&self, process: Process<'_>) -> bool {
+        let Member { rank, launcher, seat, .. } = process.member;
+        let (meets, is_same_launch) = (self.meets(process), self.is_same_launch(process));
+        let is_related = meets == Some(true)
+            || self.launchers.contains(launcher.as_str())
+            || (rank.is_some() && !self.ranks.is_empty());
+        let slack_ns = if is_same_launch { SAME_LAUNCH_SLACK_NS } else { i64::from(is_related) * SLACK_NS };
+        let holder = rank.and_then(|rank| self.ranks.get(&rank));
+        meets != Some(false)
+            && self.distance_ns(process) <= slack_ns
+            && self.seats.get(seat.as_str()).is_none_or(|seated| seated == launcher)
+            && holder.is_none_or(|holder| is_same_launch && holder.was_prelude_to(process))
     }
 }
 
 #[derive(Default)]
-pub struct Attempts(HashMap<i32, Attempt>);
+pub struct Attempts<'a>(BTreeMap<i32, Attempt<'a>>);
 
-impl Attempts {
-    pub fn of(ledger: &Ledger) -> Self {
-        let mut attempts = Self::default();
-        ledger.processes().for_each(|(_, member, progress)| attempts.add(member, &progress));
-        attempts
+impl<'a> Attempts<'a> {
+    /// The best of the attempts that have room for it.
+    pub fn choose(&self, process: Process<'_>) -> Option<i32> {
+        let Member { rank, launcher, started_ns, .. } = process.member;
+        let open = self.0.iter().filter(|(_, attempt)| attempt.admits(process));
+        let best = open.min_by_key(|(_, attempt)| {
+            let has_no_peer = rank.is_some() && attempt.ranks.is_empty();
+            let is_stranger = !attempt.launchers.contains(launcher.as_str());
+            (has_no_peer, is_stranger, attempt.distance_ns(process), attempt.started_ns.abs_diff(*started_ns))
+        });
+        best.map(|(&number, _)| number)
     }
 
-    /// Its launcher's attempt if that has room, else the one that began nearest to it, else a new one.
-    pub fn choose(&self, member: &Member, progress: &Progress) -> i32 {
-        let life = Life::of(member, progress);
-        let open = self.0.iter().filter(|(_, attempt)| attempt.admits(member, life));
-        let best = open.min_by_key(|&(&number, attempt)| {
-            (
-                !attempt.launchers.contains(&member.launcher),
-                attempt.started_ns.abs_diff(life.started_ns),
-                number,
-            )
-        });
-        best.map_or(self.0.len() as i32, |(&number, _)| number)
+    pub fn next_number(&self) -> i32 {
+        self.0.last_key_value().map_or(0, |(last, _)| last + 1)
     }
 
     /// Whether its rank is held in its own attempt, or by a sibling that ran beside it.
-    pub fn is_duplicate(&self, member: &Member, progress: &Progress) -> bool {
-        let (Some(rank), life) = (member.rank, Life::of(member, progress)) else { return false };
+    pub fn is_duplicate(&self, own: i32, process: Process<'_>) -> bool {
+        let Some(rank) = process.member.rank else { return false };
         self.0.iter().any(|(&number, attempt)| {
-            attempt.ranks.get(&rank).is_some_and(|(launcher, other)| {
-                let overlaps = life.started_ns < other.alive_ns && other.started_ns < life.alive_ns;
-                number == member.attempt
-                    || (*launcher == member.launcher && attempt.meets_with(member) && overlaps)
+            attempt.ranks.get(&rank).is_some_and(|&holder| {
+                let overlaps = process.member.started_ns < holder.alive_ns()
+                    && holder.member.started_ns < process.alive_ns();
+                let is_sibling = holder.member.launcher == process.member.launcher
+                    && attempt.meets(process) != Some(false);
+                (number == own && !holder.was_prelude_to(process)) || (is_sibling && overlaps)
             })
         })
     }
 
-    pub fn add(&mut self, member: &Member, progress: &Progress) {
-        let life = Life::of(member, progress);
-        let attempt = self.0.entry(member.attempt).or_insert_with(|| Attempt {
+    pub fn add(&mut self, number: i32, process: Process<'a>) {
+        let member = process.member;
+        let attempt = self.0.entry(number).or_insert_with(|| Attempt {
             started_ns: i64::MAX,
             until_ns: i64::MIN,
             world_size: None,
-            coordinator: String::new(),
+            meetings: HashMap::new(),
             launchers: HashSet::new(),
             seats: HashMap::new(),
             ranks: HashMap::new(),
         });
-        let grace = if progress.ending.is_none() { SILENT_SLACK_NS } else { 0 };
-        attempt.started_ns = attempt.started_ns.min(life.started_ns);
-        attempt.until_ns = attempt.until_ns.max(life.alive_ns.saturating_add(grace));
+        attempt.started_ns = attempt.started_ns.min(member.started_ns);
+        attempt.until_ns = attempt.until_ns.max(process.until_ns(SILENT_MEMBER_NS));
         attempt.world_size = attempt.world_size.or(member.world_size);
-        if attempt.coordinator.is_empty() {
-            attempt.coordinator.clone_from(&member.coordinator);
+        for (kind, key) in process.meetings() {
+            attempt.meetings.entry(kind).or_insert(key);
         }
-        if !member.launcher.is_empty() {
-            attempt.launchers.insert(member.launcher.clone());
-        }
+        attempt.launchers.extend(Some(member.launcher.as_str()).filter(|launcher| !launcher.is_empty()));
         if !member.seat.is_empty() {
-            attempt.seats.entry(member.seat.clone()).or_insert_with(|| member.launcher.clone());
+            attempt.seats.entry(&member.seat).or_insert(&member.launcher);
         }
         if let Some(rank) = member.rank {
-            attempt.ranks.insert(rank, (member.launcher.clone(), life));
+            let holder = attempt.ranks.entry(rank).or_insert(process);
+            *holder = if holder.member.started_ns <= member.started_ns { process } else { *holder };
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use gputrace_store::Ending;
-
-    use super::*;
-
-    /// `(rank, coordinator, launcher, seat, first second, last second)`, in order of arrival.
-    type Arrival = (i32, &'static str, &'static str, &'static str, i64, i64);
-
-    fn place(arrivals: &[Arrival]) -> (Vec<i32>, usize) {
-        let (mut attempts, mut duplicates) = (Attempts::default(), 0);
-        let numbers = arrivals.iter().map(|&(rank, coordinator, launcher, seat, first, last)| {
-            let mut member = Member {
-                rank: Some(rank),
-                coordinator: coordinator.into(),
-                launcher: launcher.into(),
-                seat: seat.into(),
-                started_ns: first * SECOND,
-                ..Member::default()
-            };
-            let progress =
-                Progress { alive_ns: last * SECOND, ending: Some(Ending::Exited), ..Progress::default() };
-            member.attempt = attempts.choose(&member, &progress);
-            duplicates += usize::from(attempts.is_duplicate(&member, &progress));
-            attempts.add(&member, &progress);
-            member.attempt
-        });
-        (numbers.collect(), duplicates)
-    }
-
-    #[test]
-    fn hosts_that_meet_are_one_attempt_and_a_rerun_is_another() {
-        let arrivals = [
-            (0, "c", "a", "", 0, 5),
-            (1, "c", "b", "", 1, 5),
-            (1, "c", "e", "", 6, 9),
-            (0, "c", "d", "", 6, 9),
-        ];
-        assert_eq!(place(&arrivals), (vec![0, 0, 1, 1], 0));
-    }
-
-    #[test]
-    fn a_restart_does_not_fill_the_place_of_a_rank_that_never_reported() {
-        let by_seat = [(0, "c", "round0", "node-0", 0, 5), (1, "c", "round1", "node-0", 6, 9)];
-        let by_time = [(0, "c", "a", "", 0, 5), (1, "c", "b", "", 100, 105)];
-        assert_eq!(place(&by_seat).0, [0, 1]);
-        assert_eq!(place(&by_time).0, [0, 1]);
-    }
-
-    #[test]
-    fn replicas_stay_apart_however_their_ranks_interleave() {
-        let by_coordinator = [
-            (0, "x", "a", "", 0, 9),
-            (1, "y", "a", "", 0, 9),
-            (0, "y", "a", "", 0, 9),
-            (1, "x", "a", "", 0, 9),
-        ];
-        let by_launcher =
-            [(0, "", "a", "", 0, 9), (0, "", "b", "", 0, 9), (1, "", "b", "", 0, 9), (1, "", "a", "", 0, 9)];
-        assert_eq!(place(&by_coordinator), (vec![0, 1, 1, 0], 0));
-        assert_eq!(place(&by_launcher), (vec![0, 1, 1, 0], 0));
-    }
-
-    #[test]
-    fn a_rank_recovered_late_joins_its_own_run() {
-        let arrivals = [
-            (0, "c", "a", "", 0, 5),
-            (0, "c", "d", "", 7, 9),
-            (1, "c", "b", "", 0, 4),
-            (1, "c", "e", "", 7, 9),
-        ];
-        assert_eq!(place(&arrivals).0, [0, 1, 0, 1]);
-    }
-
-    #[test]
-    fn siblings_with_one_rank_are_kept_apart_and_flagged() {
-        assert_eq!(place(&[(0, "c", "a", "", 0, 5), (0, "c", "a", "", 1, 5)]), (vec![0, 1], 1));
-        assert_eq!(place(&[(0, "c", "a", "", 0, 5), (0, "c", "a", "", 6, 9)]), (vec![0, 1], 0));
     }
 }

@@ -107,6 +107,7 @@ impl Envelope {
             launcher: sender.launcher,
             seat: sender.seat,
             started_ns: sender.started_ns,
+            worked: sender.worked,
         };
         let delivery = Delivery {
             job,

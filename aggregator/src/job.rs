@@ -6,7 +6,7 @@ use std::time::Duration;
 use gputrace_schema::JobName;
 use gputrace_store::{Committed, EncodedFile, JobLog, encode};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::delivery::Delivery;
 use crate::plan::plan;
@@ -18,14 +18,18 @@ const GATHER: Duration = Duration::from_secs(3);
 const GATHER_URGENT: Duration = Duration::from_millis(50);
 const COMMIT_BYTES: usize = 128 << 20;
 const IDLE: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_secs(1);
+/// After a failure a job is refused for this long, so that it cannot hold the memory that others need.
+const REST: Duration = Duration::from_secs(3);
 
 /// A delivery, the memory that it holds, and where its acknowledgement goes.
 pub struct Waiting {
     pub delivery: Delivery,
     pub memory: OwnedSemaphorePermit,
-    pub acknowledged: watch::Sender<u64>,
+    pub acknowledged: Acknowledged,
 }
+
+/// A stream's last stored batch. `None` is for good: a batch was given back, so none after it may be stored.
+pub type Acknowledged = watch::Sender<Option<u64>>;
 
 pub type Inbox = mpsc::UnboundedSender<Waiting>;
 
@@ -47,6 +51,7 @@ pub fn submit(shared: &Arc<Shared>, waiting: Waiting) {
 
 async fn run(shared: Arc<Shared>, job: JobName, mut inbox: mpsc::UnboundedReceiver<Waiting>) {
     let mut log = JobLog::new(shared.store.clone(), job.clone());
+    let (mut resting_until, mut last_cause) = (Instant::now(), String::new());
     loop {
         let Ok(Some(first)) = timeout(IDLE, inbox.recv()).await else {
             match shared.jobs.remove_if(&job, |_, _| inbox.is_empty()) {
@@ -54,20 +59,34 @@ async fn run(shared: Arc<Shared>, job: JobName, mut inbox: mpsc::UnboundedReceiv
                 None => continue,
             }
         };
-        let gathered = gather(&shared, first, &mut inbox).await;
-        let mut last_error = String::new();
-        while let Err(error) = commit(&mut log, &gathered).await {
-            // Errors name a file, and each try has new ones.
-            let cause = error.rsplit(": ").next().unwrap_or_default();
-            if cause != last_error {
-                shared.observer.warn(&format!("job {job} is held back until the store works: {error}"));
-                last_error = cause.into();
-            }
-            sleep(RETRY).await;
+        if Instant::now() < resting_until {
+            first.acknowledged.send_replace(None);
+            continue;
         }
-        for waiting in gathered {
-            shared.observer.stored(&job, waiting.delivery.process);
-            waiting.acknowledged.send_replace(waiting.delivery.seq);
+        let mut gathered = gather(&shared, first, &mut inbox).await;
+        gathered.retain(|waiting| waiting.acknowledged.borrow().is_some());
+        // A second try tells whether the first got through, and gets past a race with another writer.
+        let mut outcome = commit(&mut log, &gathered).await;
+        if outcome.is_err() {
+            outcome = commit(&mut log, &gathered).await;
+        }
+        match &outcome {
+            Ok(()) => last_cause.clear(),
+            Err(error) => {
+                // Errors name a file, and each try has new ones.
+                let cause = error.rsplit(": ").next().unwrap_or_default();
+                if std::mem::replace(&mut last_cause, cause.into()) != cause {
+                    shared.observer.warn(&format!("job {job} is held back until the store works: {error}"));
+                }
+                shared.note_failure();
+                resting_until = Instant::now() + REST;
+            }
+        }
+        for Waiting { delivery, acknowledged, .. } in gathered {
+            if outcome.is_ok() {
+                shared.observer.stored(&job, delivery.process);
+            }
+            acknowledged.send_replace(outcome.is_ok().then_some(delivery.seq));
         }
     }
 }

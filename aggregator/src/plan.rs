@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use gputrace_schema::{GapRow, Rows, Table, accounting};
-use gputrace_store::{Changes, Ledger, Member, Part, Progress};
+use gputrace_store::{Changes, Ledger, Member, Part};
 use uuid::Uuid;
 
-use crate::attempts::Attempts;
 use crate::delivery::Delivery;
+use crate::placing::{Arrival, place};
 
 #[derive(Default)]
 pub struct Plan {
@@ -15,63 +15,20 @@ pub struct Plan {
     pub changes: Changes,
 }
 
-struct Planner<'a> {
-    ledger: &'a Ledger,
-    /// Built when a process first needs a place, since that takes time in proportion to the job.
-    attempts: Option<Attempts>,
-    plan: Plan,
-}
-
 pub fn plan<'a>(ledger: &Ledger, deliveries: impl IntoIterator<Item = &'a Delivery>) -> Plan {
-    let mut planner = Planner { ledger, attempts: None, plan: Plan::default() };
-    deliveries.into_iter().for_each(|delivery| planner.add(delivery));
-    planner.plan
-}
-
-impl Planner<'_> {
-    fn member(&self, process: Uuid) -> Option<&Member> {
-        self.plan.changes.members.get(&process).or_else(|| self.ledger.members.get(&process))
+    let (arrivals, fresh) = without_repeats(ledger, deliveries);
+    let (mut places, mut plan) = (place(ledger, &arrivals), Plan::default());
+    for (&process, arrival) in &arrivals {
+        let member = Member { attempt: places.attempts[&process], ..arrival.member.clone() };
+        plan.changes
+            .members
+            .extend((ledger.members.get(&process) != Some(&member)).then_some((process, member)));
+        plan.changes.progress.insert(process, arrival.progress);
     }
-
-    fn add(&mut self, delivery: &Delivery) {
-        let process = delivery.process;
-        let known = self.plan.changes.progress.get(&process).or_else(|| self.ledger.progress.get(&process));
-        let before = known.copied().unwrap_or_default();
-        let is_repeat = if delivery.seq == 0 { before.ending.is_some() } else { delivery.seq <= before.seq };
-        if is_repeat {
-            return;
-        }
-        let mut progress = Progress {
-            seq: before.seq.max(delivery.seq),
-            sealed: before.sealed.max(delivery.rows_sealed),
-            alive_ns: before.alive_ns.max(delivery.alive_ns),
-            ending: delivery.ending.or(before.ending),
-            ..before
-        };
-        let mut gaps = Rows::default();
-        let attempt = self.place(delivery, &progress, &mut gaps);
-        note_missing_rows(delivery, progress.sealed - before.sealed, &mut gaps);
-        for (table, rows) in delivery.tables.iter().cloned().chain(gaps.finish()) {
-            progress.rows += rows.num_rows() as u64;
-            progress.dropped = progress.dropped.saturating_add(accounting::dropped(table, &rows));
-            let part = Part { process, rank: delivery.member.rank, attempt, rows };
-            self.plan.parts.entry(table).or_default().push(part);
-        }
-        self.plan.changes.progress.insert(process, progress);
-    }
-
-    /// A process keeps the attempt that its first batch got.
-    fn place(&mut self, delivery: &Delivery, progress: &Progress, gaps: &mut Rows) -> i32 {
-        let before = self.member(delivery.process).cloned();
-        let settled = before.as_ref().or_else(|| self.member(delivery.parent?)).map(|member| member.attempt);
-        let mut member = Member { attempt: settled.unwrap_or(0), ..delivery.member.clone() };
-        if before.as_ref() == Some(&member) {
-            return member.attempt;
-        }
-        let attempts = self.attempts.get_or_insert_with(|| Attempts::of(self.ledger));
-        member.attempt = settled.unwrap_or_else(|| attempts.choose(&member, progress));
-        if before.is_none_or(|before| before.rank != member.rank) && attempts.is_duplicate(&member, progress)
-        {
+    for (delivery, newly_sealed) in fresh {
+        let (process, mut gaps) = (delivery.process, Rows::default());
+        note_missing_rows(delivery, newly_sealed, &mut gaps);
+        if places.duplicates.remove(&process) {
             gaps.push(&GapRow {
                 time_ns: delivery.alive_ns,
                 source: "identity",
@@ -80,11 +37,46 @@ impl Planner<'_> {
                 ..GapRow::default()
             });
         }
-        attempts.add(&member, progress);
-        let attempt = member.attempt;
-        self.plan.changes.members.insert(delivery.process, member);
-        attempt
+        let progress = plan.changes.progress.entry(process).or_default();
+        for (table, rows) in delivery.tables.iter().cloned().chain(gaps.finish()) {
+            progress.rows += rows.num_rows() as u64;
+            progress.dropped = progress.dropped.saturating_add(accounting::dropped(table, &rows));
+            let part = Part {
+                process,
+                rank: arrivals[&process].member.rank,
+                attempt: places.attempts[&process],
+                rows,
+            };
+            plan.parts.entry(table).or_default().push(part);
+        }
     }
+    plan
+}
+
+/// Each process's new state, and the deliveries that are new, each with the rows sealed since the last.
+fn without_repeats<'a>(
+    ledger: &Ledger,
+    deliveries: impl IntoIterator<Item = &'a Delivery>,
+) -> (BTreeMap<Uuid, Arrival<'a>>, Vec<(&'a Delivery, u64)>) {
+    let (mut arrivals, mut fresh) = (BTreeMap::<Uuid, Arrival<'_>>::new(), Vec::new());
+    for delivery in deliveries {
+        let gathered = arrivals.get(&delivery.process).map(|arrival| &arrival.progress);
+        let mut progress = gathered.or(ledger.progress.get(&delivery.process)).copied().unwrap_or_default();
+        let is_repeat =
+            if delivery.seq == 0 { progress.ending.is_some() } else { delivery.seq <= progress.seq };
+        if !is_repeat {
+            fresh.push((delivery, delivery.rows_sealed.saturating_sub(progress.sealed)));
+            progress.seq = progress.seq.max(delivery.seq);
+            progress.sealed = progress.sealed.max(delivery.rows_sealed);
+            progress.alive_ns = progress.alive_ns.max(delivery.alive_ns);
+            progress.ending = delivery.ending.or(progress.ending);
+            arrivals.insert(
+                delivery.process,
+                Arrival { member: &delivery.member, parent: delivery.parent, progress },
+            );
+        }
+    }
+    (arrivals, fresh)
 }
 
 fn note_missing_rows(delivery: &Delivery, newly_sealed: u64, gaps: &mut Rows) {

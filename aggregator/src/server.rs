@@ -1,5 +1,7 @@
 //! Starting and stopping the server, and the state that its tasks share.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,9 @@ use crate::stream::Service;
 
 /// Decoded rows that may wait for a commit. Past this the server stops reading.
 const MEMORY_BYTES: u32 = 512 << 20;
+/// What a connection may send ahead while the server is not reading it.
+const WINDOW_BYTES: u32 = 256 << 10;
+const MAX_STREAMS_PER_CONNECTION: u32 = 128;
 const FLUSH_LIMIT: Duration = Duration::from_secs(20);
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -52,12 +57,17 @@ pub(crate) struct Shared {
     pub memory: Arc<Semaphore>,
     pub short_of_memory: Notify,
     stop: watch::Sender<bool>,
+    failed_while_stopping: AtomicBool,
     last_refusal: Mutex<Option<(String, Instant)>>,
 }
 
 impl Shared {
     pub async fn stopping(&self) {
         let _ = self.stop.subscribe().wait_for(|&stop| stop).await;
+    }
+
+    pub fn note_failure(&self) {
+        self.failed_while_stopping.fetch_or(*self.stop.borrow(), SeqCst);
     }
 
     /// Thousands of agents with one fault would otherwise flood the log.
@@ -90,8 +100,12 @@ pub async fn serve(
         memory: Arc::new(Semaphore::new(MEMORY_BYTES as usize)),
         short_of_memory: Notify::new(),
         stop: watch::Sender::new(false),
+        failed_while_stopping: false.into(),
         last_refusal: Mutex::new(None),
     });
+    for error in shared.store.finish_commits().await {
+        shared.observer.warn(&format!("a commit is left unfinished: {error}"));
+    }
     let mut server = tokio::spawn(accept(listener, shared.clone()));
     shutdown.await;
     shared.stop.send_replace(true);
@@ -99,7 +113,7 @@ pub async fn serve(
     shared.memory.close();
     let _ = timeout(GOODBYE_LIMIT, &mut server).await;
     server.abort();
-    if flushed { Ok(()) } else { Err(Unflushed) }
+    if flushed && !shared.failed_while_stopping.load(SeqCst) { Ok(()) } else { Err(Unflushed) }
 }
 
 async fn accept(listener: TcpListener, shared: Arc<Shared>) {
@@ -121,6 +135,9 @@ async fn accept(listener: TcpListener, shared: Arc<Shared>) {
     let connections = connections.filter_map(|connection| connection.map(Ok::<_, std::io::Error>));
     let service = IngestServer::new(Service(shared.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let served = Server::builder()
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
         .serve_with_incoming_shutdown(service, connections, shared.stopping());

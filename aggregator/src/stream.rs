@@ -10,7 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::delivery::Envelope;
-use crate::job::{self, Waiting};
+use crate::job::{self, Acknowledged, Waiting};
 use crate::server::Shared;
 
 /// What a waiting batch costs besides its rows.
@@ -38,7 +38,7 @@ impl Ingest for Service {
         }
         let (replies, outgoing) = mpsc::channel(1);
         tokio::spawn(async move {
-            let (acknowledged, progress) = watch::channel(0);
+            let (acknowledged, progress) = watch::channel(Some(0));
             let receiving = receive(&shared, request.into_inner(), acknowledged);
             // Both end before a refusal is sent, so the batches before it are acknowledged first.
             if let (Err(status), ()) = tokio::join!(receiving, acknowledge(progress, &replies)) {
@@ -50,10 +50,16 @@ impl Ingest for Service {
     }
 }
 
-async fn acknowledge(mut progress: watch::Receiver<u64>, replies: &mpsc::Sender<Result<Ack, Status>>) {
+async fn acknowledge(
+    mut progress: watch::Receiver<Option<u64>>,
+    replies: &mpsc::Sender<Result<Ack, Status>>,
+) {
     while progress.changed().await.is_ok() {
         let seq = *progress.borrow_and_update();
-        if replies.send(Ok(Ack { seq })).await.is_err() {
+        let reply = seq
+            .map(|seq| Ack { seq })
+            .ok_or_else(|| Status::unavailable("its store is failing for this job"));
+        if replies.send(reply).await.is_err() || seq.is_none() {
             return;
         }
     }
@@ -62,13 +68,14 @@ async fn acknowledge(mut progress: watch::Receiver<u64>, replies: &mpsc::Sender<
 async fn receive(
     shared: &Arc<Shared>,
     mut incoming: Streaming<PushRequest>,
-    acknowledged: watch::Sender<u64>,
+    acknowledged: Acknowledged,
 ) -> Result<(), Status> {
     let mut sender = None;
     loop {
         let request = tokio::select! {
             biased;
             () = shared.stopping() => return Err(Status::unavailable("the aggregator is stopping")),
+            () = acknowledged.closed() => return Ok(()),
             request = incoming.message() => request,
         };
         let envelope = match request {

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::{Column, OWNER_COLUMNS, Table, flags};
 
-/// A DuckDB `read_parquet` call for a table's files, of one job or of all.
+/// What follows `FROM` in DuckDB for a table's files, of one job or of all.
 pub fn read_parquet_sql(store: &str, table: Table, job: Option<&str>) -> String {
     let mut root = String::new();
     for c in store.trim_end_matches('/').chars() {
@@ -15,7 +15,19 @@ pub fn read_parquet_sql(store: &str, table: Table, job: Option<&str>) -> String 
         }
     }
     let partition = job.map(|job| format!("job={job}/")).unwrap_or_default();
-    format!("read_parquet('{root}/{}/{partition}**/*.parquet')", table.name())
+    let files = format!("'{root}/{}/{partition}**/*.parquet'", table.name());
+    if !root.contains('=') {
+        return format!("read_parquet({files})");
+    }
+    // DuckDB would take a folder such as `step=5` above the store for a partition, and overwrite that column.
+    let part = |at| format!("regexp_extract(filename, 'job=([^/]*)/date=([^/]*)/hour=([^/]*)/[^/]*$', {at})");
+    format!(
+        "(SELECT * EXCLUDE (filename), {}::DATE AS date, {}::BIGINT AS hour, {} AS job \
+         FROM read_parquet({files}, hive_partitioning = false, filename = true))",
+        part(2),
+        part(3),
+        part(1)
+    )
 }
 
 /// A view a table, with each process's latest rank. `processes` has one row a process.

@@ -64,6 +64,11 @@ impl JobLog {
 
     /// Reads other writers' commits. All that the returned ledger holds is visible in the tables.
     pub async fn catch_up(&mut self) -> Result<&Ledger> {
+        // Someone may have deleted the job, or the whole store, since the last commit.
+        if self.ledger.head == 0 || self.store.lacks(&layout::commit(&self.job, self.ledger.head)).await? {
+            self.ledger = Ledger::default();
+            self.store.furnish().await?;
+        }
         let head = self.ledger.head;
         let read = self.store.read_commits(&self.job, &mut self.ledger).await;
         self.published &= self.ledger.head == head;
@@ -80,8 +85,13 @@ impl JobLog {
     pub async fn commit(&mut self, files: Vec<EncodedFile>, changes: Changes) -> Result<Committed> {
         self.published = false;
         let number = self.ledger.head + 1;
-        let commit = self.stage(number, files, changes).await?;
-        if !self.store.put_new(&layout::commit(&self.job, number), &commit).await? {
+        let record = layout::commit(&self.job, number);
+        let commit = match self.stage(number, files, changes).await {
+            // The winner may have cleared away a file that was half written.
+            Err(_) if !self.store.lacks(&record).await? => return Ok(Committed::Overtaken),
+            staged => staged?,
+        };
+        if !self.store.put_new(&record, &commit).await? {
             return Ok(Committed::Overtaken);
         }
         try_join_all(commit.files.iter().map(|file| self.publish(number, file))).await?;
@@ -201,7 +211,7 @@ mod tests {
         assert_eq!(stored_steps(&store, &job).await, [8], "a scan reads a staged file of a commit");
         assert_eq!(files_under(&folder.path().join("steps/job=job")), 0);
 
-        Store::create(store.location()).await.unwrap();
+        assert!(store.finish_commits().await.is_empty());
         assert_eq!(stored_steps(&store, &job).await, [8]);
         assert_eq!(files_under(&folder.path().join("steps/job=job")), 1);
         assert_eq!(files_under(&folder.path().join(layout::STAGING)), 0);

@@ -18,6 +18,7 @@ pub struct Member {
     pub launcher: String,
     pub seat: String,
     pub started_ns: i64,
+    pub worked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -42,25 +42,43 @@ impl Store {
         }
     }
 
-    /// Opens a store for writing: makes what it lacks, and finishes what a dead writer left.
+    /// Opens a store for writing, and makes what it lacks.
     pub async fn create(location: &str) -> Result<Self> {
         refuse_urls(location)?;
         std::fs::create_dir_all(location).doing("create the folder", location)?;
         let store = Self::folder(location)?;
-        if !store.has_format().await? {
-            store.put_new(&layout::FORMAT.into(), &Format { version: FORMAT_VERSION }).await?;
+        store.furnish().await?;
+        Ok(store)
+    }
+
+    pub(crate) async fn furnish(&self) -> Result<()> {
+        if !self.has_format().await? {
+            self.put_new(&layout::FORMAT.into(), &Format { version: FORMAT_VERSION }).await?;
         }
         for table in Table::ALL {
-            store.ensure_zero_row_file(table).await?;
+            self.ensure_zero_row_file(table).await?;
         }
-        // Always rewritten: it holds the store's path, and the store may have moved.
-        store.put(&layout::VIEWS.into(), reference::views_sql(&store.location).into()).await?;
-        for job in store.jobs_under(layout::STAGING).await? {
-            if !store.list(&layout::staging(&job)).await?.is_empty() {
-                JobLog::new(store.clone(), job).catch_up().await?;
+        // It holds the store's path, and the store may have moved.
+        let (path, views) = (layout::VIEWS.into(), Bytes::from(reference::views_sql(&self.location)));
+        if self.get(&path).await?.as_ref() != Some(&views) {
+            self.put(&path, views).await?;
+        }
+        Ok(())
+    }
+
+    /// Publishes what dead writers committed. One job's trouble does not stop the rest.
+    pub async fn finish_commits(&self) -> Vec<StoreError> {
+        let jobs = match self.jobs_under(layout::STAGING).await {
+            Ok(jobs) => jobs,
+            Err(error) => return vec![error],
+        };
+        let mut errors = Vec::new();
+        for job in jobs {
+            if !self.list(&layout::staging(&job)).await.is_ok_and(|staged| staged.is_empty()) {
+                errors.extend(JobLog::new(self.clone(), job).catch_up().await.err());
             }
         }
-        Ok(store)
+        errors
     }
 
     fn folder(location: &str) -> Result<Self> {
@@ -99,7 +117,7 @@ impl Store {
     /// Staged first, since a temporary file in a table's folder would break a reader's glob.
     async fn ensure_zero_row_file(&self, table: Table) -> Result<()> {
         let path = layout::zero_rows(table);
-        if self.objects.head(&path).await.is_ok() {
+        if self.lacks(&path).await.is_ok_and(|lacks| !lacks) {
             return Ok(());
         }
         let staged = Path::from(format!("{}/{}", layout::STAGING, Uuid::new_v4()));
@@ -109,6 +127,13 @@ impl Store {
 
     pub(crate) fn at(&self, path: &Path) -> String {
         format!("{}/{path}", self.location)
+    }
+
+    pub(crate) async fn lacks(&self, path: &Path) -> Result<bool> {
+        match self.objects.head(path).await {
+            Err(Error::NotFound { .. }) => Ok(true),
+            other => other.map(|_| false).doing("read", self.at(path)),
+        }
     }
 
     pub(crate) async fn get(&self, path: &Path) -> Result<Option<Bytes>> {

@@ -85,6 +85,25 @@ def burst():
     standin("burst", 200_000, time.time_ns())
 
 
+def small_buffers():
+    for correlation in range(1, 201):
+        launch("alone in its buffer", correlation)
+        standin("hand_over")
+
+
+def long_call():
+    began = call("cuLaunchKernel", 1)
+    time.sleep(3.5)
+    standin("call", "cudaMalloc", 1, began - 1, time.time_ns(), 0)
+
+
+def late_records():
+    for step in range(1, 61):
+        with nvtx.annotate("gputrace.step"):
+            launch("kernel", step)
+            time.sleep(0.1)
+
+
 def pause():
     print("paused", flush=True)
     input()

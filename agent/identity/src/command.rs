@@ -3,7 +3,7 @@
 #[rustfmt::skip]
 const LAUNCHERS: &[&str] = &[
     "accelerate", "accelerate-launch", "accelerate.commands.accelerate_cli", "accelerate.commands.launch",
-    "aprun", "deepspeed", "deepspeed.launcher.launch", "deepspeed.launcher.runner", "fleetrun", "flux",
+    "aprun", "deepspeed", "deepspeed.launcher.launch", "deepspeed.launcher.runner", "fleetrun",
     "flux-shell", "horovod.runner.launch", "horovodrun", "hydra_pmi_proxy", "jsrun", "mpiexec",
     "mpiexec.hydra", "mpirun", "mpirun_rsh", "mpispawn", "msrun", "orted", "orterun",
     "paddle.distributed.launch", "palsd", "prted", "prterun", "raylet", "slurmstepd:", "srun",
@@ -44,7 +44,8 @@ pub fn program_name(argv: &[String]) -> &str {
 }
 
 pub fn is_launcher(argv: &[String]) -> bool {
-    LAUNCHERS.contains(&program_name(argv))
+    // `python -m flux` is an image model.
+    LAUNCHERS.contains(&program_name(argv)) || executable(argv) == "flux"
 }
 
 pub(crate) fn is_wrapper(argv: &[String]) -> bool {

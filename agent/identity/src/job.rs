@@ -45,6 +45,13 @@ pub(crate) fn name(context: &Context, found: &Placement) -> (JobName, &'static s
     if let Some(job) = context.variables.get("GPUTRACE_JOB").and_then(|text| text.parse().ok()) {
         return (job, placement::OVERRIDE);
     }
+    // Each node of a multi-node job may have a `gputrace run` of its own, with another name.
+    let sizes = context.variables.number(&["LOCAL_WORLD_SIZE"]).zip(found.world_size);
+    let run_job =
+        context.variables.get("GPUTRACE_RUN_JOB").filter(|_| sizes.is_none_or(|(here, all)| here >= all));
+    if let Some(job) = run_job.and_then(|text| text.parse().ok()) {
+        return (job, "run");
+    }
     let known = scheduler_job(context)
         .or_else(|| launch(context))
         .or_else(|| coordinator(context, found))
@@ -78,24 +85,27 @@ pub(crate) fn name(context: &Context, found: &Placement) -> (JobName, &'static s
 
 pub(crate) fn attempt_keys(context: &Context, found: &Placement) -> AttemptKeys {
     let variables = &context.variables;
-    let step = || variables.get("SLURM_STEP_ID").map(|step| shared("step", step));
+    let step = variables.get("SLURM_STEP_ID").map(|step| shared("step", step));
+    let (step, launch, address) =
+        (("step", step), ("launch", launch(context)), ("at", coordinator(context, found)));
     // Some jobs start one srun or mpirun a node, so the innermost launcher's meeting point comes first.
-    let meeting = match found.source.as_deref() {
-        Some(placement::SLURM) => step(),
-        Some(placement::TORCHRUN | "deepspeed" | "env") => coordinator(context, found),
-        _ => None,
+    let meetings = match found.source.as_deref() {
+        Some(placement::SLURM) => [step, launch, address],
+        Some(placement::TORCHRUN | "deepspeed" | "env") => [address, launch, step],
+        _ => [launch, address, step],
     };
-    let meeting = meeting.or_else(|| launch(context)).or_else(|| coordinator(context, found)).or_else(step);
     let requeues = variables.get("SLURM_RESTART_COUNT").unwrap_or("0");
-    let coordinator =
-        meeting.map(|meeting| digest(&[meeting.source, &meeting.id, requeues])).unwrap_or_default();
+    let key = |(kind, meeting): (&str, Option<Shared>)| {
+        meeting.map(|meeting| format!("{kind}={}", digest(&[meeting.source, &meeting.id, requeues])))
+    };
+    let coordinator = meetings.into_iter().filter_map(key).collect::<Vec<_>>().join(",");
 
     let placed = found.source.is_some();
     let launcher = if placed { context.lineage.launcher() } else { context.lineage.root() };
     let round = variables.get("TORCHELASTIC_RESTART_COUNT").unwrap_or("0");
     let seat = match (found.source.as_deref(), found.node_rank) {
         (Some(placement::TORCHRUN), Some(node)) => format!("node-{node}"),
-        _ if !placed && coordinator.is_empty() => context.host.name.clone(),
+        _ if !placed => context.host.name.clone(),
         _ => String::new(),
     };
     AttemptKeys { coordinator, launcher: digest(&[&key_of(context, launcher), round]), seat }

@@ -30,6 +30,8 @@ pub struct Context {
     pub set_own_variables: bool,
     /// The process has finished a step or begun a collective, which helpers do not.
     pub works_as_rank: bool,
+    /// A descendant has taken over its rank: see `Identity::supersedes`.
+    pub superseded: bool,
     /// The nearest ancestor that is recording.
     pub recording_ancestor: Option<Identity>,
 }
@@ -59,6 +61,18 @@ pub struct Identity {
     pub role: Option<Role>,
     pub attempt: AttemptKeys,
     pub works_as_rank: bool,
+}
+
+impl Identity {
+    /// Whether this rank shows that its ancestor only started the ranks. That one had a number of its
+    /// own, from Slurm say, but has done nothing with it.
+    pub fn supersedes(&self, ancestor: &Self) -> bool {
+        let (own, theirs) = (&self.placement, &ancestor.placement);
+        own.rank.is_some()
+            && theirs.rank.is_some()
+            && !ancestor.works_as_rank
+            && (own.rank == theirs.rank || own.source != theirs.source)
+    }
 }
 
 pub fn identify(context: &Context) -> Identity {
@@ -91,6 +105,9 @@ fn claim(context: &Context, found: Placement) -> (Placement, Option<Role>) {
     let launcher =
         is_launcher(&context.lineage.own.argv) || context.variables.get("MS_ROLE") == Some("MS_SCHED");
     if launcher && found.source.as_deref() != Some(placement::OVERRIDE) {
+        return helper;
+    }
+    if context.superseded && !context.works_as_rank {
         return helper;
     }
     if found.source.is_none() {

@@ -4,9 +4,12 @@ const MASK: &str = "***";
 const MAX_COMMAND_CHARS: usize = 2048;
 #[rustfmt::skip]
 const SECRET_WORDS: &[&str] = &[
-    "apikey", "auth", "authorization", "authtoken", "bearer", "credential", "credentials", "key", "pass",
-    "passphrase", "passwd", "password", "pwd", "secret", "sig", "signature", "token",
+    "apikey", "auth", "authorization", "authtoken", "bearer", "credential", "credentials", "key", "keys",
+    "pass", "passphrase", "passwd", "password", "pwd", "secret", "sig", "signature", "token",
 ];
+/// These end no ordinary word, so they count even when joined on, as in `--hftoken`.
+const SECRET_ENDINGS: &[&str] = &["password", "secret", "token"];
+const SCHEMES: &[&str] = &["basic", "bearer", "digest", "token"];
 const TOKEN_PREFIXES: &[&str] = &["AKIA", "ASIA", "ghp_", "github_pat_", "glpat-", "hf_", "sk-", "xoxb-"];
 const SHORTEST_TOKEN: usize = 20;
 
@@ -19,6 +22,7 @@ fn names_secret(name: &str) -> bool {
         tail.eq_ignore_ascii_case(word) && (tail.len() == last.len() || tail.starts_with(char::is_uppercase))
     };
     SECRET_WORDS.iter().any(|word| is_camel_tail(word))
+        || SECRET_ENDINGS.iter().any(|word| last.ends_with(word))
 }
 
 fn mask_word(word: &str) -> String {
@@ -47,18 +51,25 @@ fn expects_secret(word: &str) -> bool {
 
 pub fn masked_command(argv: &[String]) -> String {
     let mut words = Vec::new();
-    let mut hide_next = false;
+    // A flag's values run up to the next flag or a script, and any of them may be a secret.
+    let mut in_secret_flag = false;
     for argument in argv {
-        if hide_next && !argument.starts_with("--") {
-            words.push(MASK.into());
-            hide_next = false;
+        if in_secret_flag && !argument.starts_with("--") {
+            in_secret_flag = !argument.ends_with(".py");
+            words.push(if in_secret_flag { MASK.into() } else { argument.clone() });
             continue;
         }
         // One argument may hold a whole command, as with `sh -c`.
+        let (mut hide_next, mut previous) = (false, "");
         for word in argument.split_whitespace().filter(|word| word.len() <= MAX_COMMAND_CHARS) {
-            words.push(if hide_next && !word.starts_with("--") { MASK.into() } else { mask_word(word) });
-            hide_next = expects_secret(word);
+            let is_hidden = hide_next && !word.starts_with("--");
+            words.push(if is_hidden { MASK.into() } else { mask_word(word) });
+            hide_next = expects_secret(word)
+                || (is_hidden && SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme)))
+                || (["=", ":"].contains(&word) && names_secret(previous));
+            previous = word;
         }
+        in_secret_flag = hide_next;
     }
     words.join(" ").chars().take(MAX_COMMAND_CHARS).collect()
 }
@@ -77,6 +88,10 @@ mod tests {
             &["serve", "--api-key", "s3cr3t"][..],
             &["serve", "--password", "two s3cr3t words"],
             &["serve", "--hf_token=s3cr3t"],
+            &["serve", "--api-keys", "first", "s3cr3t"],
+            &["serve", "--hftoken", "s3cr3t"],
+            &["curl", "-H", "Authorization: Basic s3cr3t"],
+            &["python", "-c", "token = 's3cr3t'"],
             &["serve", "--accessToken=s3cr3t"],
             &["env", "AWS_SECRET_ACCESS_KEY=s3cr3t"],
             &["train", "logger.wandb.key=s3cr3t"],

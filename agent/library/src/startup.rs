@@ -36,7 +36,8 @@ fn start(argv: impl Iterator<Item = String>) {
     }
     let mut config = Config::from_environment();
     let wanted = [
-        (Source::Nvtx, c"NVTX_INJECTION64_PATH", config.wanted.ranges),
+        // Even with no ranges wanted, one may mark a step.
+        (Source::Nvtx, c"NVTX_INJECTION64_PATH", true),
         (Source::Cupti, c"CUDA_INJECTION64_PATH", config.wanted.kernels || config.wanted.calls),
     ];
     for (source, name, _) in wanted.into_iter().filter(|&(.., wanted)| wanted) {

@@ -21,6 +21,8 @@ pub struct Manifest {
     /// The recording process that this one helps.
     pub parent: Option<Uuid>,
     pub started_ns: i64,
+    /// When the agent woke.
+    pub recording_ns: i64,
     pub command: String,
     pub labels: Option<String>,
     pub environment: Option<String>,
@@ -75,8 +77,9 @@ impl Manifest {
             launcher: attempt.launcher.clone(),
             seat: attempt.seat.clone(),
             parent: self.parent.map(|parent| parent.to_string()).unwrap_or_default(),
-            started_ns: self.started_ns,
+            started_ns: self.recording_ns,
             alive_ns,
+            worked: self.identity.works_as_rank,
         }
     }
 

@@ -10,7 +10,7 @@ use super::api::CUPTI;
 
 const BUFFER_WORDS: usize = (1 << 20) / size_of::<u64>();
 const MAX_SPARE: usize = 4;
-const MAX_FILLED: usize = 16;
+const MAX_FILLED_WORDS: usize = 16 * BUFFER_WORDS;
 
 /// Words, for CUPTI's alignment.
 type Memory = Vec<u64>;
@@ -41,7 +41,7 @@ impl Filled {
 
     pub fn recycle(self) {
         let mut lists = lists();
-        if lists.spare.len() < MAX_SPARE {
+        if lists.spare.len() < MAX_SPARE && self.memory.len() == BUFFER_WORDS {
             lists.spare.push(self.memory);
         }
     }
@@ -83,8 +83,17 @@ pub extern "C" fn completed(
     let Some(at) = lists.lent.iter().position(|memory| memory.as_ptr().addr() == buffer.addr()) else {
         return;
     };
-    let filled = Filled { memory: lists.lent.swap_remove(at), bytes };
-    if lists.filled.len() < MAX_FILLED {
+    let mut filled = Filled { memory: lists.lent.swap_remove(at), bytes };
+    // Each thread has a buffer, and a flush returns them all at once, most of them nearly empty.
+    let words = bytes.div_ceil(size_of::<u64>());
+    if words < BUFFER_WORDS / 4 {
+        let copy = filled.memory[..words].to_vec();
+        let whole = std::mem::replace(&mut filled.memory, copy);
+        if lists.spare.len() < MAX_SPARE {
+            lists.spare.push(whole);
+        }
+    }
+    if lists.filled.iter().map(|filled| filled.memory.len()).sum::<usize>() < MAX_FILLED_WORDS {
         return lists.filled.push(filled);
     }
     drop(lists);

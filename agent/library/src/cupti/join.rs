@@ -85,6 +85,11 @@ impl Joiner {
                 *inner = Call { kernel: inner.kernel.take(), ..call }
             }
             None if !is_known => drop(self.calls.insert(correlation, (call, now_ns + WAIT_NS))),
+            // It outlasted the wait of a driver call inside it, which has the id now.
+            None if call.layer == Layer::Runtime => {
+                call.body.activity.correlation = UNKNOWN;
+                return self.uncorrelated_calls.push(call);
+            }
             _ => return,
         }
         if self.launches[0].len() >= GENERATION {

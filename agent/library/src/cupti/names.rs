@@ -15,7 +15,7 @@ use crate::loader::{Library, c_bytes};
 const QUERIES: &[&str] = &[
     "__cudaPopCallConfiguration", "__cudaPushCallConfiguration", "cuCtxGet", "cuCtxPopCurrent",
     "cuCtxPushCurrent", "cuCtxSetCurrent", "cuDeviceGet", "cuDevicePrimaryCtxGetState", "cuDriverGetVersion",
-    "cuEventQuery", "cuFuncGet", "cuGetProcAddress", "cuKernelGet", "cuPointerGetAttribute", "cuStreamGet",
+    "cuEventQuery", "cuFuncGet", "cuGetProcAddress", "cuInit", "cuKernelGet", "cuPointerGetAttribute", "cuStreamGet",
     "cuStreamIsCapturing", "cuStreamQuery", "cuThreadExchangeStreamCaptureMode", "cudaDeviceGet",
     "cudaDriverGetVersion", "cudaEventQuery", "cudaFuncGet", "cudaGetDevice", "cudaGetDriverEntryPoint",
     "cudaGetLastError", "cudaPeekAtLastError", "cudaPointerGetAttributes", "cudaSetDevice", "cudaStreamGet",

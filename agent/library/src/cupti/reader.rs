@@ -25,7 +25,7 @@ const FLUSH_EVERY_NS: i64 = 500_000_000;
 /// How much of the exit's time is left for sending.
 const LEAVE_AT_EXIT_NS: i64 = 1_000_000_000;
 /// This thread, unlike the application's, can wait for room in the ring.
-const WAIT_ABOVE_FILL: f32 = 0.6;
+const WAIT_ABOVE_FILL: f32 = 0.8;
 const ROOM_LIMIT_NS: i64 = 200_000_000;
 
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -49,28 +49,24 @@ pub fn start(config: &'static Config, started: Result<Started, String>) {
         DONE.store(true, Release);
     });
     match spawned {
-        // SAFETY: the handler stays valid. Registered now, it runs before those that the driver has.
-        Ok(()) => drop(unsafe { libc::atexit(at_exit) }),
+        Ok(()) => gputrace_recorder::before_last_batch(finish),
         Err(error) => write(|writer| writer.unavailable(&format!("Cannot start a thread: {error}."))),
     }
 }
 
-extern "C" fn at_exit() {
+fn finish(exit_deadline_ns: i64) {
     if !super::is_owner() {
         return;
     }
-    gputrace_recorder::discreetly(|| {
-        let deadline_ns = gputrace_recorder::exit_deadline() - LEAVE_AT_EXIT_NS;
-        EXITING.store(true, Release);
-        while !DONE.load(Acquire) {
-            if monotonic_ns() >= deadline_ns {
-                return write(|writer| {
-                    writer.unavailable("The last flush did not end in time, so the last records are lost.")
-                });
-            }
-            sleep(NAP);
+    EXITING.store(true, Release);
+    while !DONE.load(Acquire) {
+        if monotonic_ns() >= exit_deadline_ns - LEAVE_AT_EXIT_NS {
+            return write(|writer| {
+                writer.unavailable("The last flush did not end in time, so the last records are lost.")
+            });
         }
-    });
+        sleep(NAP);
+    }
 }
 
 struct Reader {

@@ -33,7 +33,7 @@ struct Callbacks {
 unsafe extern "C" fn InitializeInjectionNvtx2(
     export_table: unsafe extern "C" fn(u32) -> *const Callbacks,
 ) -> c_int {
-    if !gputrace_recorder::config().is_some_and(|config| config.wanted.ranges) {
+    if gputrace_recorder::config().is_none() {
         return 0;
     }
     // SAFETY: the table is null or starts with its size.

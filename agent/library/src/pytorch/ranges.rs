@@ -55,7 +55,7 @@ fn begin(writer: &mut Writer, attached: &Attached, name: &[u8]) -> Option<&'stat
         wanted.collectives
     } else {
         writer.begin_first_step();
-        wanted.ranges
+        true
     };
     let span = is_wanted.then(|| writer.begin(kind, name, None)).flatten();
     let observer = Observer::claim(span, name.starts_with(b"Optimizer.step#"));

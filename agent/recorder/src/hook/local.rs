@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
 
 use super::process;
@@ -60,10 +60,7 @@ fn enter<R>(
                 Some(writer) if ptr::eq(writer.recorder(), recorder) => writer,
                 _ => adopt(local, recorder),
             };
-            writer.set_source(source);
-            if is_event && recorder.environment_due.load(Relaxed) {
-                recorder.check_environment();
-            }
+            writer.prepare(source);
             work(writer)
         }));
         compiler_fence(SeqCst);

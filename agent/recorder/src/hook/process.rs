@@ -1,7 +1,5 @@
-//! The agent's life in a process: asleep after loading, started by the first event, reset by `fork`,
-//! and flushed at `exit`.
+//! The agent's life in a process: asleep after loading, started by the first event, reset by `fork`.
 
-use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,15 +9,13 @@ use std::time::Duration;
 use gputrace_identity::{Variables, rank_fingerprint};
 
 use super::recorder::Recorder;
-use super::{local, threads};
+use super::{exit, local, threads};
 use crate::clock::{monotonic_ns, wall_ns};
 use crate::loss::Source;
 use crate::{Config, log, ship, sys};
 
 /// The first event waits this long for the ring. It takes a few milliseconds.
 const START_LIMIT_NS: i64 = 1_000_000_000;
-/// Leaves a margin under the 3 s that users are promised.
-const EXIT_LIMIT_NS: i64 = 2_500_000_000;
 const NAP: Duration = Duration::from_micros(200);
 
 const ASLEEP: u8 = 0;
@@ -33,7 +29,8 @@ pub(crate) struct Life {
     state: AtomicU8,
     recorder: AtomicPtr<Recorder>,
     start_deadline_ns: AtomicI64,
-    exit_deadline_ns: AtomicI64,
+    /// On the monotonic clock. Zero until the exit begins.
+    pub exit_deadline_ns: AtomicI64,
     /// Why the agent could not start, for an application thread to print.
     failure: AtomicPtr<String>,
     /// Events that came while the ring was not ready.
@@ -81,10 +78,6 @@ impl Environment {
     }
 }
 
-unsafe extern "C" {
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 /// Call once, as the library is loaded. It starts no thread and opens no file.
 pub fn install(config: Config, argv: Vec<String>) {
     let Some(life) = new_life() else { return };
@@ -99,12 +92,9 @@ pub fn install(config: Config, argv: Vec<String>) {
     std::panic::set_hook(Box::new(|_| {}));
     threads::notice_main_thread_end();
     local::prepare_for_thread_ends();
-    // SAFETY: the handlers stay valid, since the library is linked never to be unloaded.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_forked_child));
-        // Registered this early, it runs after the program's handlers and destructors.
-        on_exit(at_exit, ptr::null_mut());
-    }
+    exit::install();
+    // SAFETY: the handler stays valid, since the library is linked never to be unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
 }
 
 /// In a page that the kernel wipes in a child, which covers forks that skip `pthread_atfork`.
@@ -152,14 +142,6 @@ pub(crate) fn life() -> Option<&'static Life> {
     INSTALLED.get().map(|installed| installed.life)
 }
 
-/// When the exit must be over, on the monotonic clock. The first call starts the count.
-pub fn exit_deadline() -> i64 {
-    let deadline_ns = monotonic_ns() + EXIT_LIMIT_NS;
-    let earlier = life()
-        .and_then(|life| life.exit_deadline_ns.compare_exchange(0, deadline_ns, Relaxed, Relaxed).err());
-    earlier.unwrap_or(deadline_ns)
-}
-
 impl Life {
     #[inline]
     pub fn recorder(&self) -> Option<&'static Recorder> {
@@ -176,14 +158,17 @@ impl Life {
         self.state.store(RUNNING, Release);
     }
 
+    /// At an exit the recorder stays, since handlers and destructors may still record.
     pub fn stopped(&self, failure: Option<String>) {
+        if failure.is_some() || self.exit_deadline_ns.load(Relaxed) == 0 {
+            self.recorder.store(ptr::null_mut(), Release);
+        }
         self.failure
             .store(failure.map_or(ptr::null_mut(), |failure| Box::into_raw(Box::new(failure))), Release);
-        self.recorder.store(ptr::null_mut(), Release);
         self.state.store(STOPPED, Release);
     }
 
-    fn report_failure(&self) {
+    pub fn report_failure(&self) {
         let failure = self.failure.swap(ptr::null_mut(), Acquire);
         if !failure.is_null() {
             // SAFETY: it came from `Box::into_raw`, and the swap made it this thread's alone.
@@ -191,11 +176,18 @@ impl Life {
         }
     }
 
-    fn wait_while(&self, waiting: impl Fn(u8) -> bool, deadline_ns: impl Fn() -> i64) {
-        while waiting(self.state.load(Acquire)) && monotonic_ns() < deadline_ns() {
+    pub fn wait_until_started(&self, deadline_ns: i64) {
+        self.wait_while(STARTING, deadline_ns);
+    }
+
+    pub fn wait_until_stopped(&self, deadline_ns: i64) {
+        self.wait_while(RUNNING, deadline_ns);
+    }
+
+    fn wait_while(&self, state: u8, deadline_ns: i64) {
+        while self.state.load(Acquire) == state && monotonic_ns() < deadline_ns {
             std::thread::sleep(NAP);
         }
-        self.report_failure();
     }
 }
 
@@ -212,7 +204,8 @@ pub(crate) fn start(source: Source) -> Option<&'static Recorder> {
         if life.state.compare_exchange(ASLEEP, STARTING, Acquire, Relaxed).is_ok() {
             begin(installed);
         }
-        life.wait_while(|state| state == STARTING, || life.start_deadline_ns.load(Relaxed));
+        life.wait_until_started(life.start_deadline_ns.load(Relaxed));
+        life.report_failure();
     });
     life.recorder().or_else(|| {
         life.missed[source as usize].fetch_add(1, Relaxed);
@@ -231,25 +224,9 @@ fn begin(installed: &'static Installed) {
         .for_each(|warning| log::warn(warning));
     let started_ns = installed.started_ns.load(Relaxed);
     let start = Start { config, life, argv: installed.argv.clone(), forked, started_ns, environment };
+    exit::register_flush();
     match threads::spawn(c"gputrace", move || ship::run(start)) {
         Ok(()) => threads::watch_for_last_thread(life),
         Err(error) => life.stopped(Some(format!("cannot start a thread: {error}"))),
     }
-}
-
-extern "C" fn at_exit(status: c_int, _: *mut c_void) {
-    let Some(life) = life() else { return };
-    let flush = || {
-        if life.is_running() {
-            let deadline_ns = exit_deadline();
-            life.wait_while(|state| state == STARTING, || deadline_ns);
-            if let Some(recorder) = life.recorder() {
-                recorder.check_environment();
-                recorder.ring.set_exit_code(status as u8);
-            }
-            life.wait_while(|state| state == RUNNING, || deadline_ns);
-        }
-        life.report_failure();
-    };
-    let _ = std::panic::catch_unwind(|| sys::discreetly(flush));
 }

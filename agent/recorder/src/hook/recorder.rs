@@ -1,18 +1,21 @@
 //! What the application's threads and the shipping thread share. It lives as long as the process.
 
-use std::sync::Mutex;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, OnceLock};
 
 use super::process::{Environment, life};
 use super::steps::Steps;
 use crate::clock::Ticker;
 use crate::loss::{Loss, Source};
 use crate::ring::Ring;
-use crate::ring::chunks::Pool;
+use crate::ring::chunks::{Appender, Cursor, Pool};
 use crate::ring::names::Interner;
 use crate::ring::slots::Span;
 use crate::sys;
+
+const SHARED_APPENDERS: usize = 8;
 
 pub struct Recorder {
     pub(crate) ring: Ring,
@@ -20,6 +23,10 @@ pub struct Recorder {
     pub(crate) ticker: Ticker,
     pub(super) interner: Interner,
     pub(super) steps: Steps,
+    /// Threads with a chunk of their own. Quiet ones would starve the rest, so they may hold only half
+    /// of the ring, and further threads take turns at the shared appenders.
+    pub(super) private_writers: AtomicUsize,
+    pub(super) shared_appenders: [Mutex<Appender<'static>>; SHARED_APPENDERS],
     /// By slot: the whole name of an open span, where neither the name table nor the slot can hold it.
     long_names: Box<[AtomicPtr<Vec<u8>>]>,
     /// Set by a step or a collective.
@@ -28,6 +35,8 @@ pub struct Recorder {
     pub(crate) environment_due: AtomicBool,
     fingerprint: AtomicU64,
     pub(crate) new_environment: Mutex<Option<Environment>>,
+    /// The ring's file, and how much of it is safe elsewhere, once the last batch is.
+    pub(crate) spent: OnceLock<(PathBuf, Cursor)>,
 }
 
 /// The recorder, if this process has one. It does not start one.
@@ -43,11 +52,14 @@ impl Recorder {
             ticker,
             interner: Interner::new(ring.names()),
             steps: Steps::default(),
+            private_writers: 0.into(),
+            shared_appenders: Default::default(),
             long_names: (0..ring.slots().count()).map(|_| AtomicPtr::default()).collect(),
             works_as_rank: false.into(),
             environment_due: false.into(),
             fingerprint: fingerprint.into(),
             new_environment: Mutex::new(None),
+            spent: OnceLock::new(),
             ring,
         }
     }
@@ -76,6 +88,15 @@ impl Recorder {
             let environment = sys::discreetly(Environment::capture);
             self.fingerprint.store(environment.fingerprint, Relaxed);
             *inbox = Some(environment);
+        }
+    }
+
+    pub(super) fn remove_ring_if_spent(&self) {
+        let Some((path, safe)) = self.spent.get() else { return };
+        let (chunks, mut is_spent) = (self.ring.chunks(), true);
+        Cursor::now(chunks).read_since(safe, chunks, |fresh| is_spent &= fresh.is_empty());
+        if is_spent {
+            let _ = std::fs::remove_file(path);
         }
     }
 

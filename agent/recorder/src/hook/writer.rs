@@ -26,7 +26,10 @@ pub struct Writer {
     chunks: &'static [Chunk],
     source: Source,
     thread: u32,
-    appender: Appender<'static>,
+    is_main_thread: bool,
+    wants_ranges: bool,
+    /// `None` for a thread that uses the shared ones.
+    appender: Option<Appender<'static>>,
     spare_slots: Vec<Held<'static>>,
     slot_hint: usize,
     /// Pushed ranges, each with the key of its stack. `None` keeps the place of one that was dropped.
@@ -43,8 +46,19 @@ fn cut(name: &[u8]) -> (&[u8], bool) {
     (&name[..end.unwrap_or(MAX_NAME_BYTES)], true)
 }
 
+/// It never waits: an appender that is in use is passed over.
+#[cold]
+fn append_to_shared(
+    recorder: &Recorder,
+    append_to: &dyn Fn(&mut Appender<'static>) -> Option<()>,
+) -> Option<()> {
+    append_to(&mut *recorder.shared_appenders.iter().find_map(|appender| appender.try_lock().ok())?)
+}
+
 impl Writer {
     pub(super) fn new(recorder: &'static Recorder, thread: u32) -> Self {
+        let one_more = |writers| (writers < recorder.ring.chunks().len() / 2).then_some(writers + 1);
+        let is_private = recorder.private_writers.fetch_update(Relaxed, Relaxed, one_more).is_ok();
         Self {
             recorder,
             names: recorder.ring.names(),
@@ -52,7 +66,9 @@ impl Writer {
             chunks: recorder.ring.chunks(),
             source: Source::Nvtx,
             thread,
-            appender: Appender::default(),
+            is_main_thread: thread == std::process::id(),
+            wants_ranges: crate::config().is_some_and(|config| config.wanted.ranges),
+            appender: is_private.then(Appender::default),
             spare_slots: Vec::with_capacity(SPARE_SLOTS),
             slot_hint: (thread as usize).wrapping_mul(61),
             stack: Vec::with_capacity(32),
@@ -61,7 +77,10 @@ impl Writer {
 
     /// Gives back what it holds, as its thread ends.
     pub(super) fn retire(mut self) {
-        self.appender.close();
+        if let Some(appender) = &mut self.appender {
+            appender.close();
+            self.recorder.private_writers.fetch_sub(1, Relaxed);
+        }
         self.abandon_oldest(self.stack.len(), Loss::ThreadEnded);
         self.spare_slots.into_iter().for_each(Held::free);
     }
@@ -73,8 +92,12 @@ impl Writer {
     }
 
     #[inline]
-    pub(super) fn set_source(&mut self, source: Source) {
+    pub(super) fn prepare(&mut self, source: Source) {
         self.source = source;
+        // Only there, since that is where programs call `setenv`, which must not run beside it.
+        if self.is_main_thread && self.recorder.environment_due.load(Relaxed) {
+            self.recorder.check_environment();
+        }
     }
 
     #[inline]
@@ -98,13 +121,18 @@ impl Writer {
 
     #[inline(always)]
     fn append<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) {
-        let (recorder, words) = (self.recorder, record::words_for::<B>(inline));
-        match self.appender.reserve(&recorder.pool, self.chunks, words, B::ESSENTIAL) {
-            Some(place) => {
-                record::write(place, head, body, inline);
-                self.appender.commit(words);
-            }
-            None => recorder.count_loss(head.source(), Loss::RingFull, 1),
+        let (recorder, chunks, words) = (self.recorder, self.chunks, record::words_for::<B>(inline));
+        let append_to = |appender: &mut Appender<'static>| {
+            record::write(appender.reserve(&recorder.pool, chunks, words, B::ESSENTIAL)?, head, body, inline);
+            appender.commit(words);
+            Some(())
+        };
+        let appended = match &mut self.appender {
+            Some(appender) => append_to(appender),
+            None => append_to_shared(recorder, &append_to),
+        };
+        if appended.is_none() {
+            recorder.count_loss(head.source(), Loss::RingFull, 1);
         }
     }
 
@@ -122,7 +150,9 @@ impl Writer {
     }
 
     pub fn mark(&mut self, name: &[u8], domain: Option<&[u8]>) {
-        self.append_named(SpanKind::Mark, &self.span_from_now(domain), name);
+        if self.wants_ranges {
+            self.append_named(SpanKind::Mark, &self.span_from_now(domain), name);
+        }
     }
 
     /// Opens a span that any thread may end.
@@ -164,9 +194,13 @@ impl Writer {
     #[inline(always)]
     fn open(&mut self, mut kind: SpanKind, name: &[u8], domain: Option<&[u8]>, pushed: bool) -> Option<Span> {
         let recorder = self.recorder;
-        let slot = self.spare_slots.pop().or_else(|| self.claim_slot())?;
         if kind == SpanKind::User && name == STEP_NAME {
             kind = SpanKind::Step;
+        } else if !self.wants_ranges && kind != SpanKind::Collective {
+            return None;
+        }
+        let slot = self.spare_slots.pop().or_else(|| self.claim_slot())?;
+        if kind == SpanKind::Step {
             recorder.steps.begin_explicit(&recorder.ring);
         }
         let (head, inline) = self.head(kind, name);
@@ -196,7 +230,7 @@ impl Writer {
             0 => self.append(head, &body, &[]),
             _ => self.append_with_own_name(&slot, head, &body),
         }
-        if self.spare_slots.len() < SPARE_SLOTS {
+        if self.spare_slots.len() < SPARE_SLOTS && self.appender.is_some() {
             self.spare_slots.push(slot.renew());
         } else {
             self.slot_hint = slot.index;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::leftover::{Found, Leftover, Paths};
 use crate::lock::{self, Claim};
@@ -14,8 +14,9 @@ const SETTLE: Duration = Duration::from_secs(60);
 const EXPIRY: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Past this many, the oldest are deleted.
 const MAX_LEFTOVERS: usize = 1024;
-/// Past this many times the spool's size, the oldest shrink to their last batch, which counts the loss.
-const SPOOLS_OF_ROOM: u64 = 4;
+/// Past the first, the oldest lose their per-event rows. Past the second, they keep only their last
+/// batch, which counts the loss.
+const ROOM_BYTES: [u64; 2] = [2 << 30, 4 << 30];
 /// Rings that no spool will take hold memory.
 const MAX_STRANDED_RINGS: usize = 8;
 const MARKER: &str = "tidied";
@@ -46,7 +47,7 @@ pub fn housekeeping(config: &Config) {
         tidy_rings(&rings);
     }
     for root in folders::spools(config).iter().filter(|root| take_turn(root)) {
-        tidy_spools(root, SPOOLS_OF_ROOM.saturating_mul(config.spool_bytes));
+        tidy_spools(root);
     }
 }
 
@@ -66,24 +67,32 @@ fn tidy_rings(folder: &Path) {
     }
 }
 
-fn tidy_spools(root: &Path, room: u64) {
+fn size_of_spool(path: &Path) -> u64 {
+    let files = fs::read_dir(path).into_iter().flatten().flatten();
+    files.filter_map(|file| Some(file.metadata().ok()?.len().max(4096))).sum()
+}
+
+fn tidy_spools(root: &Path) {
     let mut used = 0;
     for (position, (age, path)) in newest_first(root).into_iter().enumerate() {
-        used += fs::read_dir(&path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|file| Some(file.metadata().ok()?.len()))
-            .sum::<u64>();
         let expired = age >= EXPIRY || position >= MAX_LEFTOVERS;
-        if !expired && used <= room {
-            continue;
+        let is_past = |room: u64| used + size_of_spool(&path) > room;
+        if expired || is_past(ROOM_BYTES[0]) {
+            match Leftover::claim(&Paths { ring: None, spool: Some(path.clone()) }, None, None) {
+                Ok(Found::Dead(leftover)) if expired => leftover.remove(),
+                Ok(Found::Dead(mut leftover)) => {
+                    leftover.spool().shed_all_detail();
+                    if is_past(ROOM_BYTES[1]) {
+                        leftover.spool().shrink_to(0);
+                    }
+                    // Its age decides when it expires, and this was no sign of life.
+                    let _ =
+                        fs::File::open(&path).and_then(|folder| folder.set_modified(SystemTime::now() - age));
+                }
+                Ok(Found::Nothing) | Err(_) if age >= EXPIRY => drop(fs::remove_dir_all(&path)),
+                _ => {}
+            }
         }
-        match Leftover::claim(&Paths { ring: None, spool: Some(path.clone()) }, None, None) {
-            Ok(Found::Dead(leftover)) if expired => leftover.remove(),
-            Ok(Found::Dead(mut leftover)) => leftover.shrink(),
-            Ok(Found::Nothing) | Err(_) if age >= EXPIRY => drop(fs::remove_dir_all(&path)),
-            _ => {}
-        }
+        used += size_of_spool(&path);
     }
 }

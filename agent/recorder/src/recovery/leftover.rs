@@ -16,6 +16,10 @@ use crate::ship::seal::{self, Occasion, Sealed, Sealer};
 use crate::ship::spool::{Claimed, Folder, Spool};
 use crate::{Collector, Config, folders};
 
+/// Some shared filesystems lock only within a host, so another host's spool counts as alive for this
+/// long after its last change. A living one changes every 2 s.
+const ELSEWHERE_ALIVE_NS: i64 = 60_000_000_000;
+
 #[derive(Default)]
 pub struct Paths {
     pub ring: Option<PathBuf>,
@@ -57,6 +61,10 @@ pub struct Leftover {
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> String {
     format!("cannot recover {path:?}: {cause}")
+}
+
+fn is_this_boot(manifest: &Manifest) -> bool {
+    Host::current(&Variables::default()).boot_id == manifest.host.boot_id
 }
 
 impl Leftover {
@@ -105,6 +113,9 @@ impl Leftover {
         let manifest =
             manifest.ok_or_else(|| unreadable(&spool_path, "its manifest is missing or damaged"))?;
         let modified_ns = folder.as_ref().and_then(Folder::modified_ns).unwrap_or_else(wall_ns);
+        if ring.is_none() && !is_this_boot(&manifest) && wall_ns() - modified_ns < ELSEWHERE_ALIVE_NS {
+            return Ok(Found::Alive);
+        }
         let mut leftover = Self { spool: Spool::new(manifest, folder), ring, closing: None };
         leftover.seal_last_batch(witnessed, modified_ns);
         Ok(Found::Dead(Box::new(leftover)))
@@ -112,23 +123,17 @@ impl Leftover {
 
     fn seal_last_batch(&mut self, witnessed: Option<End>, modified_ns: i64) {
         let (manifest, last) = (self.spool.manifest().clone(), self.spool.last());
-        if last.as_ref().is_none_or(|last| last.batch.ending() == Ending::None) {
-            let ring = self.ring.as_ref().and_then(|dead| dead.ring.as_ref());
-            let end = witnessed.or(ring.and_then(Ring::exit_code).map(End::Exited)).unwrap_or(End::Unknown);
-            match ring
-                .and_then(|ring| Some((ring, Sealer::restore(ring, self.spool.last_seq().unwrap_or(0))?)))
-            {
-                Some((ring, mut sealer)) => {
-                    let same_boot = Host::current(&Variables::default()).boot_id == manifest.host.boot_id;
-                    self.spool.add(sealer.seal(ring, &manifest, Occasion::Recovery { end, same_boot }));
-                    self.spool.set_manifest(manifest);
-                }
-                None => {
-                    let (time_ns, rows_sealed) =
-                        last.map_or((modified_ns, 0), |last| (last.time_ns, last.batch.rows_sealed));
-                    self.closing = Some(seal::closing_without_ring(&manifest, time_ns, rows_sealed, end));
-                }
-            }
+        let ring = self.ring.as_ref().and_then(|dead| dead.ring.as_ref());
+        let end = witnessed.or(ring.and_then(Ring::exit_code).map(End::Exited)).unwrap_or(End::Unknown);
+        let sealer = ring.and_then(|ring| Sealer::restore(ring, self.spool.last_seq().unwrap_or(0)));
+        if let Some((ring, mut sealer)) = ring.zip(sealer) {
+            let same_boot = is_this_boot(&manifest);
+            self.spool.add(sealer.seal(ring, &manifest, Occasion::Recovery { end, same_boot }));
+            self.spool.set_manifest(manifest);
+        } else if last.as_ref().is_none_or(|last| last.batch.ending() == Ending::None) {
+            let (time_ns, rows_sealed) =
+                last.map_or((modified_ns, 0), |last| (last.time_ns, last.batch.rows_sealed));
+            self.closing = Some(seal::closing_without_ring(&manifest, time_ns, rows_sealed, end));
         }
         if self.spool.is_durable() {
             self.remove_ring();
@@ -139,8 +144,8 @@ impl Leftover {
         self.ring.take().map(|dead| fs::remove_file(&dead.path));
     }
 
-    pub fn shrink(&mut self) {
-        self.spool.shrink_to(0);
+    pub fn spool(&mut self) -> &mut Spool {
+        &mut self.spool
     }
 
     pub fn remove(mut self) {

@@ -30,6 +30,8 @@ pub struct Sweep<'a> {
     pub config: &'a Config,
     pub collector: &'a Collector,
     pub scope: Scope,
+    /// Only this job's.
+    pub job: Option<&'a JobName>,
     /// The sweeping process, if it is recording.
     pub own: Option<Uuid>,
     /// A pid, and how its parent saw it end.
@@ -86,7 +88,7 @@ pub async fn sweep(sweep: &Sweep<'_>) -> Report {
             return;
         }
         let end = witnessed.filter(|&(pid, _)| pid == stem.pid).map(|(_, end)| end);
-        let leftover =
+        let mut leftover =
             match Leftover::claim(&paths, sweep.config.spool.is_some().then_some(sweep.config), end) {
                 Ok(Found::Dead(leftover)) => leftover,
                 Ok(Found::Alive) => return report.borrow_mut().alive += 1,
@@ -94,6 +96,9 @@ pub async fn sweep(sweep: &Sweep<'_>) -> Report {
                 Ok(Found::Nothing) => return,
                 Err(problem) => return report.borrow_mut().keep(Some(problem)),
             };
+        if sweep.job.is_some_and(|job| *job != leftover.spool().manifest().identity.job) {
+            return;
+        }
         if collector_is_down.get() {
             return report.borrow_mut().keep(None);
         }

@@ -17,15 +17,15 @@ impl Cell<'_> {
         &self.0[(version % 2) as usize * words..][..words]
     }
 
-    pub fn fits(&self, bytes: &[u8]) -> bool {
-        bytes.len().div_ceil(WORD) + PREFIX_WORDS <= self.half(0).len()
+    pub fn fits(&self, bytes: usize) -> bool {
+        bytes.div_ceil(WORD) + PREFIX_WORDS <= self.half(0).len()
     }
 
     /// A value that does not fit leaves that version unreadable.
     pub fn write(&self, version: u64, bytes: &[u8]) {
         let [stamp, check, body @ ..] = self.half(version) else { return };
         stamp.store(0, Release);
-        if self.fits(bytes) {
+        if self.fits(bytes.len()) {
             store_words(body, words_of(bytes));
             check.store(u64::from(crc32fast::hash(bytes)) << 32 | bytes.len() as u64, Release);
             stamp.store(version + 1, Release);

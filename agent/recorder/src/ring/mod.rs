@@ -37,6 +37,7 @@ const STEP: usize = 8;
 const SEALED: usize = 16;
 const ALIVE_TICKS: usize = 17;
 const EXIT: usize = 18;
+const SUPERSEDED: usize = 19;
 const LOSSES: usize = 24;
 const LOSSES_PER_SOURCE: usize = 16;
 
@@ -165,6 +166,11 @@ impl Ring {
     /// The last batch that is known to have reached the spool.
     pub fn sealed(&self) -> &AtomicU64 {
         self.header(SEALED)
+    }
+
+    /// Set by a descendant that has taken over the owner's rank.
+    pub fn superseded(&self) -> &AtomicU64 {
+        self.header(SUPERSEDED)
     }
 
     pub fn alive_ticks(&self) -> &AtomicU64 {

@@ -8,6 +8,7 @@ mod shipper;
 pub mod spool;
 mod tracker;
 mod translate;
+mod windows;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -27,11 +28,11 @@ fn ship(start: Start) -> Result<(), String> {
     sys::detach_descriptors(start.config.log == Some(LogTarget::Stderr))
         .map_err(|error| format!("this system gives a thread no descriptors of its own: {error}"))?;
     let Some(shipper) = setup::prepare(start)? else { return Ok(()) };
-    // Its one other thread looks up host names. That one inherits the descriptors and blocked signals.
+    // Its other threads look up host names and tidy leftovers. They inherit the descriptors and signal mask.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(1)
-        .thread_name("gputrace-dns")
+        .max_blocking_threads(2)
+        .thread_name("gputrace-aid")
         .thread_stack_size(threads::STACK_BYTES)
         .thread_keep_alive(Duration::from_millis(100))
         .on_thread_start(threads::count_agent_thread)

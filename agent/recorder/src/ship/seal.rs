@@ -2,17 +2,18 @@
 //!
 //! For batch N the owner writes checkpoint N, then spools the batch, then sets the ring's `sealed`
 //! to N, and only then frees chunks or sends. Whenever it dies, the ring and the spool agree on one
-//! checkpoint from which nothing is lost or doubled. A last batch has no checkpoint: until it is safe,
-//! it can be made again.
+//! checkpoint from which nothing is lost or doubled. A process that has exited can get a batch more,
+//! for what its exit handlers recorded.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use gputrace_proto::{Batch, TableRows};
-use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, Window, accounting, ipc};
+use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, accounting, ipc};
 use serde::{Deserialize, Serialize};
 
 use super::translate::{Caches, Facts, Translator};
+use super::windows::Windows;
 use crate::clock::{Clock, Moment, Ticker};
 use crate::loss::{Loss, Source};
 use crate::manifest::{End, Manifest, json_object};
@@ -22,6 +23,7 @@ use crate::ring::record::{self, Record, SpanKind};
 use crate::ring::slots::OpenSpan;
 
 const MAX_PENDING: usize = 128;
+const COUNTER_GROWTH_BYTES: usize = 32;
 
 /// The checkpoint. It is part of the ring's format.
 #[derive(Serialize, Deserialize)]
@@ -31,7 +33,7 @@ struct State {
     revision: i32,
     cursor: Cursor,
     clock: Clock,
-    window: Window,
+    windows: Windows,
     facts: Facts,
     losses_reported: BTreeMap<(usize, usize), u64>,
 }
@@ -83,7 +85,7 @@ impl Sealer {
             rows_sealed: 0,
             revision: 0,
             cursor: Cursor::default(),
-            window: Window::starting_at(clock.at(first.ticks).wall_ns),
+            windows: Windows::starting_at(clock.at(first.ticks).wall_ns),
             clock,
             facts: Facts::default(),
             losses_reported: BTreeMap::new(),
@@ -100,6 +102,14 @@ impl Sealer {
 
     fn resuming(state: State) -> Self {
         Self { state, caches: Caches::default(), rows: Rows::default(), describe: true }
+    }
+
+    pub fn seq(&self) -> u64 {
+        self.state.seq
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.state.facts.events > 0
     }
 
     pub fn cursor(&self) -> &Cursor {
@@ -128,7 +138,7 @@ impl Sealer {
             self.heartbeat(ring, manifest, now, open.len());
         }
         if end.is_some() && ring.exit_code().is_none() {
-            for source in &self.state.facts.buffering_sources {
+            for source in &std::mem::take(&mut self.state.facts.buffering_sources) {
                 let detail = "The process ended with no goodbye, so what the vendor still buffered is lost.";
                 self.rows.push(&gap(now.wall_ns, source, "dropped", None, detail));
             }
@@ -137,21 +147,15 @@ impl Sealer {
         {
             self.describe_process(manifest, now.wall_ns, end);
         }
-        let fits = || {
-            postcard::to_stdvec(&self.state)
-                .is_ok_and(|bytes| ring.checkpoint().fits(&[bytes, vec![0; 32]].concat()))
-        };
-        if end.is_some() || !fits() {
-            std::mem::replace(&mut self.state.window, Window::starting_at(now.wall_ns))
-                .close(now.wall_ns, &mut self.rows);
+        let size = postcard::experimental::serialized_size(&self.state).unwrap_or(usize::MAX);
+        if end.is_some() || !ring.checkpoint().fits(size.saturating_add(COUNTER_GROWTH_BYTES)) {
+            self.state.windows.write_all(now.wall_ns, &mut self.rows);
         }
 
         let (tables, rows) = encode(std::mem::take(&mut self.rows));
         self.state.seq += 1;
         self.state.rows_sealed += rows;
-        if end.is_none() {
-            ring.checkpoint().write(self.state.seq, &postcard::to_stdvec(&self.state).unwrap_or_default());
-        }
+        ring.checkpoint().write(self.state.seq, &postcard::to_stdvec(&self.state).unwrap_or_default());
         let ending = end.map(End::on_the_wire).unwrap_or_default().into();
         Sealed {
             batch: Batch { seq: self.state.seq, rows_sealed: self.state.rows_sealed, tables, ending },
@@ -173,28 +177,6 @@ impl Sealer {
         clock.at(anchor.ticks)
     }
 
-    /// When the summary window closes, if that is within this batch.
-    fn window_end(&self, ring: &Ring, cursor: &Cursor, now_ns: i64) -> Option<i64> {
-        let State { window, clock, .. } = &self.state;
-        if !window.closes_with_step_at(now_ns) {
-            return None;
-        }
-        let mut end_ns = window.deadline_ns();
-        cursor.read_since(&self.state.cursor, ring.chunks(), |words| {
-            record::read_all(words, |_, record, _| {
-                if let Record::Step(step) = record
-                    && let (start_ns, duration_ns) = clock.span(step.start, step.end)
-                    && window.closes_with_step_at(start_ns.saturating_add(duration_ns))
-                {
-                    end_ns = end_ns.min(start_ns.saturating_add(duration_ns));
-                }
-            });
-        });
-        // After a long stop, one long window stands for all those that were missed.
-        let is_far_behind = Window::starting_at(end_ns).closes_with_step_at(now_ns);
-        (end_ns <= now_ns).then_some(if is_far_behind { now_ns } else { end_ns })
-    }
-
     /// Returns `now`, moved on if a dead owner recorded something after it was last seen alive.
     fn translate(
         &mut self,
@@ -205,9 +187,8 @@ impl Sealer {
         mut now: Moment,
         end: Option<End>,
     ) -> Moment {
-        let mut closing = (self.window_end(ring, cursor, now.wall_ns))
-            .map(|end_ns| (end_ns, std::mem::replace(&mut self.state.window, Window::starting_at(end_ns))));
-        let State { clock, facts, window, cursor: before, .. } = &mut self.state;
+        let State { clock, facts, windows, cursor: before, .. } = &mut self.state;
+        windows.roll(now.wall_ns, || step_ends(ring, clock, before, cursor), &mut self.rows);
         let mut translator = Translator {
             ring,
             clock,
@@ -215,8 +196,7 @@ impl Sealer {
             facts,
             rows: &mut self.rows,
             detail: !manifest.summary_only,
-            window,
-            closing: closing.as_mut().map(|(end_ns, window)| (*end_ns, window)),
+            windows,
             untimed: Default::default(),
         };
         let (mut intact, mut last_ticks) = (true, open.iter().map(|open| open.body.start).max().unwrap_or(0));
@@ -246,9 +226,7 @@ impl Sealer {
         if !intact {
             self.rows.push(&gap(now.wall_ns, "ring", "dropped", None, "Part of the ring was overwritten."));
         }
-        if let Some((end_ns, window)) = closing {
-            window.close(end_ns, &mut self.rows);
-        }
+        windows.write_settled(now.wall_ns, !facts.buffering_sources.is_empty(), &mut self.rows);
         now
     }
 
@@ -289,6 +267,19 @@ impl Sealer {
         });
         self.state.revision += 1;
     }
+}
+
+fn step_ends(ring: &Ring, clock: &Clock, before: &Cursor, after: &Cursor) -> Vec<i64> {
+    let mut ends = Vec::new();
+    after.read_since(before, ring.chunks(), |words| {
+        record::read_all(words, |_, record, _| {
+            if let Record::Step(step) = record {
+                let (start_ns, duration_ns) = clock.span(step.start, step.end);
+                ends.push(start_ns.saturating_add(duration_ns));
+            }
+        });
+    });
+    ends
 }
 
 /// A table that cannot be encoded still counts as sealed, so the aggregator reports it as lost.

@@ -1,6 +1,6 @@
 //! The shipping thread's three loops: sealing, sending, and recovering dead neighbours.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fs;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
@@ -13,11 +13,12 @@ use super::seal::{Occasion, Sealer};
 use super::spool::Spool;
 use super::tracker::Tracker;
 use crate::clock::monotonic_ns;
-use crate::hook::process::{Life, exit_deadline};
+use crate::hook::process::Life;
 use crate::hook::recorder::Recorder;
 use crate::log::log;
 use crate::loss::{Loss, Source};
 use crate::recovery::{Scope, Sweep, housekeeping, sweep};
+use crate::ring::chunks::Cursor;
 use crate::ring::record::SpanKind;
 use crate::{Collector, Config};
 
@@ -39,6 +40,9 @@ pub struct Shipper {
 
 struct Shared {
     config: &'static Config,
+    recorder: &'static Recorder,
+    /// The last batch's number and cursor, once it is sealed.
+    last: OnceCell<(u64, Cursor)>,
     outbox: Outbox,
     /// Notified when sending may begin, and again when the process exits.
     go: Notify,
@@ -67,7 +71,14 @@ impl Shipper {
         sealer: Sealer,
         spool: Spool,
     ) -> Self {
-        let shared = Shared { config, outbox: Outbox::new(spool), go: Notify::new(), released: false.into() };
+        let shared = Shared {
+            config,
+            recorder,
+            last: OnceCell::new(),
+            outbox: Outbox::new(spool),
+            go: Notify::new(),
+            released: false.into(),
+        };
         Self { sealing: Sealing { life, recorder, tracker, sealer }, shared }
     }
 
@@ -77,10 +88,9 @@ impl Shipper {
         let live_then_wait = async {
             match sealing.run(&shared).await {
                 Stop::Exit => {
-                    sleep(Duration::from_nanos(
-                        (exit_deadline() - EXIT_MARGIN_NS - monotonic_ns()).max(0) as u64
-                    ))
-                    .await
+                    let left_ns =
+                        sealing.life.exit_deadline_ns.load(Relaxed) - EXIT_MARGIN_NS - monotonic_ns();
+                    sleep(Duration::from_nanos(left_ns.max(0) as u64)).await;
                 }
                 Stop::Excluded => shared.remove_files(),
             }
@@ -110,7 +120,10 @@ impl Sealing {
                 return Stop::Exit;
             }
             let is_due = Instant::now() >= heartbeat_due;
-            if is_due || recorder.fill() - resting_fill > SEAL_AT_FILL * (1.0 - resting_fill) {
+            if is_due
+                || self.sealer.describe
+                || recorder.fill() - resting_fill > SEAL_AT_FILL * (1.0 - resting_fill)
+            {
                 if is_due {
                     heartbeat_due = Instant::now() + HEARTBEAT;
                     self.evict_leaked_spans();
@@ -134,14 +147,14 @@ impl Sealing {
                 || manifest.identity.placement != spool.manifest().identity.placement;
             spool.set_manifest(manifest);
         }
-        self.tracker.release_if_due(spool.manifest());
+        self.tracker.release_if_due(spool.manifest(), self.sealer.has_events());
         if self.tracker.released && !shared.released.replace(true) {
             shared.go.notify_waiters();
         }
         true
     }
 
-    fn spool_next(&mut self, shared: &Shared, occasion: Occasion) -> u64 {
+    fn spool_next(&mut self, shared: &Shared, occasion: Occasion) {
         for source in Source::ALL {
             self.recorder.count_loss(
                 source,
@@ -152,24 +165,23 @@ impl Sealing {
         let mut spool = shared.outbox.spool.borrow_mut();
         self.sealer.describe |= spool.take_loss();
         let sealed = self.sealer.seal(&self.recorder.ring, spool.manifest(), occasion);
-        let seq = sealed.batch.seq;
         shared.outbox.alive_ns.set(sealed.time_ns);
         spool.add(sealed);
         shared.outbox.changed.notify_one();
-        seq
     }
 
     fn seal(&mut self, shared: &Shared, occasion: Occasion) {
         let Recorder { ring, pool, .. } = self.recorder;
-        ring.sealed().store(self.spool_next(shared, occasion), Release);
+        self.spool_next(shared, occasion);
+        ring.sealed().store(self.sealer.seq(), Release);
         pool.release(ring.chunks(), self.sealer.cursor());
     }
 
     fn finish(&mut self, shared: &Shared, code: i32) {
         self.spool_next(shared, Occasion::Exit(code));
-        // Otherwise the ring stays, so that whoever recovers it can at least count what was lost.
+        shared.last.get_or_init(|| (self.sealer.seq(), self.sealer.cursor().clone()));
         if shared.outbox.spool.borrow().is_durable() {
-            shared.remove_ring();
+            shared.last_batch_is_safe();
         }
         shared.outbox.finished.set(true);
         shared.released.set(true);
@@ -190,13 +202,19 @@ impl Sealing {
 }
 
 impl Shared {
-    fn remove_ring(&self) {
-        self.outbox.spool.borrow().manifest().ring.as_ref().map(fs::remove_file);
+    /// Until then the ring stays, so that whoever recovers it can make that batch again.
+    fn last_batch_is_safe(&self) {
+        let path = self.outbox.spool.borrow().manifest().ring.clone();
+        if let Some(((seq, cursor), path)) = self.last.get().zip(path) {
+            self.recorder.ring.sealed().store(*seq, Release);
+            self.recorder.spent.get_or_init(|| (path.into(), cursor.clone()));
+        }
     }
 
     fn remove_files(&self) {
-        self.remove_ring();
-        self.outbox.spool.borrow_mut().remove_all();
+        let mut spool = self.outbox.spool.borrow_mut();
+        spool.manifest().ring.as_ref().map(fs::remove_file);
+        spool.remove_all();
     }
 
     async fn send(&self, collector: &Collector) {
@@ -206,7 +224,10 @@ impl Shared {
         let (mut retry, mut last_error) = (FIRST_RETRY, String::new());
         loop {
             let (began, began_after_exit) = (Instant::now(), self.outbox.finished.get());
-            let Err(error) = link::deliver(collector, &self.outbox).await else { return self.remove_files() };
+            let Err(error) = link::deliver(collector, &self.outbox).await else {
+                self.last_batch_is_safe();
+                return self.outbox.spool.borrow_mut().remove_all();
+            };
             if error.to_string() != last_error {
                 last_error = error.to_string();
                 log!("cannot send to {collector}: {error}");
@@ -230,18 +251,23 @@ impl Shared {
 
     async fn recover(&self, collector: &Collector) {
         let own = self.outbox.spool.borrow().manifest().process;
-        housekeeping(self.config);
-        loop {
+        for round in 0u64.. {
             let is_last = self.outbox.finished.get();
             let report = sweep(&Sweep {
                 config: self.config,
                 collector,
                 scope: Scope::SameCollector,
+                job: None,
                 own: Some(own),
                 witnessed: None,
             })
             .await;
             report.sent.iter().for_each(|process| log!("sent what process {} left", process.pid));
+            // After the first sweep, which may deliver what this would shed.
+            if round == 0 {
+                let config = self.config;
+                let _ = tokio::task::spawn_blocking(move || housekeeping(config)).await;
+            }
             if is_last {
                 return;
             }

@@ -8,21 +8,26 @@ use std::time::{Duration, Instant};
 use gputrace_identity::{Context, Host, Lineage, Role, identify, masked_command};
 use uuid::Uuid;
 
+use crate::clock::wall_ns;
 use crate::hook::process::{Environment, Start};
 use crate::hook::recorder::Recorder;
 use crate::manifest::{Manifest, json_object};
 use crate::ring::{self, Ring};
 use crate::{Config, folders};
 
-/// How long the batches of a process with no rank wait for one.
+/// How long the batches of a process with no rank wait for one, from its first event.
 const RANK_WAIT: Duration = Duration::from_secs(30);
+/// Time for an ancestor to tell the aggregator that its rank was never its own.
+const HANDOVER: Duration = Duration::from_millis(250);
 const CHECK_WITHOUT_RANK: Duration = Duration::from_millis(100);
 const CHECK_WITH_RANK: Duration = Duration::from_secs(1);
 
 pub struct Tracker {
     context: Context,
     ancestor: Option<Uuid>,
-    began: Instant,
+    ancestors_ring: Option<Ring>,
+    first_event: Option<Instant>,
+    held_until: Instant,
     last_check: Instant,
     /// Whether batches may be sent, and so whether the job and the attempt's keys are fixed.
     pub released: bool,
@@ -33,12 +38,13 @@ impl Tracker {
     pub fn new(start: Start, process: Uuid) -> (Self, Manifest) {
         let Start { config, argv, forked, started_ns, environment, .. } = start;
         let lineage = Lineage::of_this_process(argv, forked);
-        let ancestor = recording_ancestor(&folders::rings(config), &lineage);
+        let (ancestor, ancestors_ring) = recording_ancestor(&folders::rings(config), &lineage).unzip();
         let context = Context {
             host: Host::current(&environment.variables),
             variables: environment.variables,
             set_own_variables: environment.changed_since_start,
             works_as_rank: false,
+            superseded: false,
             recording_ancestor: ancestor.as_ref().map(|ancestor| ancestor.identity.clone()),
             lineage,
         };
@@ -51,6 +57,7 @@ impl Tracker {
             parent_pid: context.lineage.ancestors.first().map(|parent| parent.pid),
             parent: None,
             started_ns,
+            recording_ns: wall_ns(),
             command: masked_command(&context.lineage.own.argv),
             labels: json_object(&config.labels),
             environment: None,
@@ -61,7 +68,16 @@ impl Tracker {
             spool_bytes: config.spool_bytes,
         };
         let (now, ancestor) = (Instant::now(), ancestor.map(|ancestor| ancestor.process));
-        let tracker = Self { context, ancestor, began: now, last_check: now, released: false, version: 0 };
+        let mut tracker = Self {
+            context,
+            ancestor,
+            ancestors_ring,
+            first_event: None,
+            held_until: now,
+            last_check: now,
+            released: false,
+            version: 0,
+        };
         tracker.describe(&mut manifest);
         (tracker, manifest)
     }
@@ -70,7 +86,13 @@ impl Tracker {
         manifest.identity.placement.rank.is_some_and(|rank| !config.ranks.contains(rank))
     }
 
-    fn describe(&self, manifest: &mut Manifest) {
+    fn describe(&mut self, manifest: &mut Manifest) {
+        let ancestor = self.context.recording_ancestor.as_ref();
+        let supersedes = ancestor.is_some_and(|ancestor| manifest.identity.supersedes(ancestor));
+        if let Some(ring) = self.ancestors_ring.take_if(|_| supersedes) {
+            ring.superseded().store(1, Relaxed);
+            self.held_until = Instant::now() + HANDOVER;
+        }
         manifest.parent = self.ancestor.filter(|_| manifest.identity.role == Some(Role::Helper));
         manifest.environment = serde_json::to_string(&self.context.variables.recorded()).ok();
     }
@@ -85,10 +107,13 @@ impl Tracker {
         }
         let works_as_rank = recorder.works_as_rank.load(Relaxed);
         let environment = recorder.new_environment.try_lock().ok().and_then(|mut inbox| inbox.take());
-        if environment.is_none() && works_as_rank == self.context.works_as_rank {
+        let superseded = recorder.ring.superseded().load(Relaxed) != 0;
+        if environment.is_none()
+            && (works_as_rank, superseded) == (self.context.works_as_rank, self.context.superseded)
+        {
             return None;
         }
-        self.context.works_as_rank = works_as_rank;
+        (self.context.works_as_rank, self.context.superseded) = (works_as_rank, superseded);
         if let Some(Environment { variables, changed_since_start, .. }) = environment {
             (self.context.variables, self.context.set_own_variables) = (variables, changed_since_start);
         }
@@ -104,30 +129,33 @@ impl Tracker {
         Some(manifest)
     }
 
-    pub fn release_if_due(&mut self, manifest: &Manifest) {
-        self.released |= manifest.identity.placement.rank.is_some() || self.began.elapsed() >= RANK_WAIT;
+    pub fn release_if_due(&mut self, manifest: &Manifest, has_events: bool) {
+        self.first_event = self.first_event.or_else(|| has_events.then(Instant::now));
+        let has_waited = self.first_event.is_some_and(|first| first.elapsed() >= RANK_WAIT);
+        self.released |=
+            Instant::now() >= self.held_until && (manifest.identity.placement.rank.is_some() || has_waited);
     }
 }
 
 pub fn publish(ring: &Ring, version: u64, manifest: &Manifest) {
     let mut json = manifest.to_json();
-    if !ring.manifest().fits(&json) {
+    if !ring.manifest().fits(json.len()) {
         json = Manifest { environment: None, labels: None, ..manifest.clone() }.to_json();
     }
     ring.manifest().write(version, &json);
 }
 
-fn recording_ancestor(rings: &Path, lineage: &Lineage) -> Option<Manifest> {
+fn recording_ancestor(rings: &Path, lineage: &Lineage) -> Option<(Manifest, Ring)> {
     let entries = folders::entries(rings);
     lineage.ancestors.iter().find_map(|ancestor| {
         let own = entries.iter().filter(|(stem, path)| stem.pid == ancestor.pid && folders::is_ring(path));
         let manifests = own.filter_map(|(_, path)| {
             let ring = ring::file::open(&File::options().read(true).write(true).open(path).ok()?).ok()?;
-            Manifest::parse(&ring.manifest().read_newest()?)
+            Some((Manifest::parse(&ring.manifest().read_newest()?)?, ring))
         });
         // After `exec`, one pid has several rings.
         manifests
-            .filter(|manifest| manifest.start_ticks == ancestor.start_ticks)
-            .max_by_key(|manifest| manifest.started_ns)
+            .filter(|(manifest, _)| manifest.start_ticks == ancestor.start_ticks)
+            .max_by_key(|(manifest, _)| manifest.started_ns)
     })
 }

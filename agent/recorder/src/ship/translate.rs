@@ -11,6 +11,7 @@ use gputrace_schema::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::windows::Windows;
 use crate::clock::Clock;
 use crate::loss::Source;
 use crate::ring::Ring;
@@ -27,6 +28,8 @@ pub struct Facts {
     pub progress_ns: Option<i64>,
     pub versions: BTreeMap<String, String>,
     pub buffering_sources: BTreeSet<String>,
+    /// Collectives already written as unfinished, by their start. One may yet end while the process exits.
+    unfinished: BTreeSet<u64>,
 }
 
 /// What is worth keeping between batches, and can be rebuilt.
@@ -44,9 +47,7 @@ pub struct Translator<'a> {
     pub facts: &'a mut Facts,
     pub rows: &'a mut Rows,
     pub detail: bool,
-    /// The open window, and one that closes in this batch, with the time at which it does.
-    pub window: &'a mut Window,
-    pub closing: Option<(i64, &'a mut Window)>,
+    pub windows: &'a mut Windows,
     /// Device work with no time, by source.
     pub untimed: [i64; Source::ALL.len()],
 }
@@ -101,11 +102,7 @@ impl Translator<'_> {
     fn account(&mut self, end_ns: Option<i64>) -> (&mut Window, &mut DeviceTime) {
         self.facts.events += 1;
         self.facts.progress_ns = self.facts.progress_ns.max(end_ns);
-        let window = match &mut self.closing {
-            Some((closes_ns, window)) if end_ns.is_some_and(|end_ns| end_ns <= *closes_ns) => window,
-            _ => &mut self.window,
-        };
-        (window, &mut self.caches.device_time)
+        (self.windows.of(end_ns), &mut self.caches.device_time)
     }
 
     pub fn add(&mut self, head: Head, record: Record<'_>, inline: &[u8]) {
@@ -141,6 +138,10 @@ impl Translator<'_> {
         let flags = name_flag(head) | if finished { 0 } else { flags::UNFINISHED };
         let (kind, name) = match head.kind() {
             SpanKind::Collective => {
+                if self.facts.unfinished.contains(&body.start) {
+                    return;
+                }
+                self.facts.unfinished.extend((!finished).then_some(body.start));
                 let (backend, op) = operation(name);
                 let timing = "host";
                 self.push_detail(&CollectiveRow {

@@ -86,6 +86,19 @@ impl Spool {
         self.shed(Place::Memory, MEMORY_BYTES);
     }
 
+    pub fn shed_all_detail(&mut self) {
+        self.entries.keys().copied().collect::<Vec<_>>().into_iter().for_each(|seq| self.strip(seq));
+    }
+
+    fn strip(&mut self, seq: u64) {
+        let Some(mut sealed) = self.read(seq) else { return };
+        let tables = sealed.batch.tables.len();
+        strip_detail(&mut sealed.batch);
+        if sealed.batch.tables.len() < tables {
+            self.store(sealed);
+        }
+    }
+
     pub fn shrink_to(&mut self, disk_bytes: u64) {
         self.shed(Place::Disk, disk_bytes);
     }
@@ -119,10 +132,7 @@ impl Spool {
             };
             if let Some(seq) = first_after(self.stripped[at]) {
                 self.stripped[at] = seq;
-                if let Some(mut sealed) = self.read(seq) {
-                    strip_detail(&mut sealed.batch);
-                    self.store(sealed);
-                }
+                self.strip(seq);
             } else if let Some(oldest) = first_after(0).filter(|&seq| Some(seq) != self.last_seq()) {
                 self.discard(oldest);
             } else {
