@@ -3,6 +3,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import duckdb
 import polars
@@ -25,6 +26,40 @@ def test_run_passes_on_signals_both_ways(site, script, number):
     assert process.wait(60) == -number
     assert f"signal {int(number)}" in finish(process, -number).stderr
     assert site.query("SELECT name FROM ranges") == [("x",)]
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_run_delivers_a_signal_once(site, send):
+    program = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("paused", flush=True)
+signal.sigwait([signal.SIGTERM])
+print("again" if signal.sigtimedwait([signal.SIGTERM], 1) else "once")
+"""
+    process = site.start(GPUTRACE, "run", sys.executable, "-c", program)
+    await_pause(process)
+    send(process.pid, signal.SIGTERM)
+    assert finish(process).stdout == "once\n"
+
+
+def test_run_says_how_to_send_the_rows_of_a_process_that_outlives_it(site, script):
+    site.store = site.folder / "it's here"
+    daemon = f"{script} range x pause 0 <&3 >fifo 2>&1 & read line <fifo"
+    process = site.start(GPUTRACE, "run", "--store", site.store, "--job", "j", "sh", "-c", f"mkfifo fifo; exec 3<&0; {daemon}")
+    process.wait(60)
+    [advice] = finish(process, stdin="\n").stderr.splitlines()
+    site.call(script, "range", "other job", env=agent(site.reserve_port()))
+    command = advice.split("to send them: gputrace")[1]
+    eventually(lambda: "of job j\n" in site.call("sh", "-c", f"{GPUTRACE} {command}").stdout)
+    assert site.query("SELECT name FROM ranges") == [("x",)]
+
+
+def test_each_nodes_run_leaves_a_multi_node_job_its_shared_name(site, script):
+    shared = "WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 LOCAL_RANK=0 MASTER_ADDR=head MASTER_PORT=1"
+    for rank in range(2):
+        site.run("sh", "-c", f"{shared} RANK={rank} {script} range x")
+    assert [(job["ranks"], job["world_size"]) for job in site.jobs()] == [(2, 2)]
 
 
 def test_run_leaves_signals_and_descriptors_as_it_found_them(site):
@@ -64,8 +99,9 @@ def test_run_folds_many_ranks_and_shows_the_one_that_failed(site, script):
     assert lines[-3].startswith("  and 4 more")
 
 
-def test_an_awkward_store_path_stays_a_path(site, script):
-    site.store = site.folder / "it's [a] *store* é %41 #1"
+@pytest.mark.parametrize("path", ["it's [a] *store* é %41 #1", "name=trial/job=5/store"])
+def test_an_awkward_store_path_stays_a_path(site, script, path):
+    site.store = site.folder / path
     result = site.run(script, "range", "x", job="007")
     assert site.query("SELECT job, name FROM ranges") == [("007", "x")]
     assert [row[1] for row in duckdb.sql(result.stderr.splitlines()[-1]).fetchall()] == ["x"]
@@ -145,6 +181,12 @@ def test_bad_settings_get_a_line_each_and_the_job_runs_on(site, script):
 def test_a_source_that_is_wanted_and_missing_is_a_gap(site, script):
     site.run(script, "range", "x", env={"GPUTRACE_RECORD": "+ops", "CUDA_INJECTION64_PATH": "/opt/other.so"})
     assert site.query("SELECT source, reason FROM gaps ORDER BY ALL") == [("cupti", "unavailable"), ("ops", "unavailable")]
+
+
+def test_steps_are_kept_when_ranges_are_not(site, script):
+    site.run(script, "steps", 2, env={"GPUTRACE_RECORD": "-ranges"})
+    assert site.query("SELECT step FROM steps ORDER BY ALL") == [(0,), (1,)]
+    assert site.query("SELECT DISTINCT name FROM ranges") == [("gputrace.step",)]
 
 
 def test_the_log_says_what_the_agent_does(site, script):

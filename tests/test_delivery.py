@@ -157,8 +157,17 @@ def test_a_store_that_fails_holds_batches_back_until_it_works(site, script):
     assert "held back until the store works" in server.stderr.readline()
     assert site.leftovers() != []
     obstacle.unlink()
-    site.gputrace("recover", "--collector", f"127.0.0.1:{server.port}")
+    site.recover()
     assert_numbered_once(site, 100)
+
+
+def test_a_store_that_is_deleted_under_its_server_starts_afresh(site, script):
+    port = site.serve().port
+    for _ in range(2):
+        shutil.rmtree(site.store)
+        site.call(script, "numbered", 100, env=agent(port))
+    assert_numbered_once(site, 100)
+    assert [job["attempt"] for job in site.jobs()] == [0]
 
 
 def test_a_damaged_spool_file_is_counted_as_lost(site, script):

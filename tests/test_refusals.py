@@ -1,6 +1,7 @@
 """The aggregator, as a client in another language sees it."""
 
 import importlib
+import os
 import queue
 import socket
 import sys
@@ -11,7 +12,7 @@ import pyarrow
 import pytest
 from grpc_tools import protoc
 
-from harness import ROOT, stop
+from harness import ROOT, eventually, stop
 
 TEXT = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
 STEP = {
@@ -144,10 +145,24 @@ def test_two_aggregators_on_one_store_land_each_batch_once(site, proto):
     assert site.query("SELECT count(*), count(DISTINCT (process, step)) FROM steps") == [(30, 30)]
 
 
+def test_a_damaged_job_gets_its_batches_back_and_holds_up_no_other(site, proto):
+    for path in ("commits/bad/000000000001.json", f"staging/bad/1-{uuid.uuid4()}"):
+        (site.store / "_gputrace" / path).parent.mkdir(parents=True)
+        (site.store / "_gputrace" / path).write_text("")
+    server = site.serve()
+    refused = refusal(push(proto, server.port, [request(proto, str(uuid.uuid4()), job="bad")]))
+    assert refused.code() == grpc.StatusCode.UNAVAILABLE
+    assert [ack.seq for ack in push(proto, server.port, [request(proto, str(uuid.uuid4()))])] == [1]
+    assert "cannot parse" in stop(server).stderr
+    assert "job bad is left out" in site.gputrace("jobs", site.store, status=1).stderr
+
+
 def test_a_full_aggregator_stops_reading_and_goes_on_when_it_can(site, proto):
     server, process = site.serve(), str(uuid.uuid4())
-    obstacle = site.store / "steps" / "job=job"
-    obstacle.write_text("")
+    # Reading the job's first commit blocks, as a store that hangs would.
+    obstacle = site.store / "_gputrace" / "commits" / "job" / "000000000001.json"
+    obstacle.parent.mkdir(parents=True)
+    os.mkfifo(obstacle)
     # Each decodes to 40 MiB, nearly all of it in dictionary entries that no row uses.
     unused = pyarrow.array(["x" * 65_000] * 640)
     phase = pyarrow.DictionaryArray.from_arrays(pyarrow.array([None], pyarrow.int32()), unused)
@@ -157,10 +172,14 @@ def test_a_full_aggregator_stops_reading_and_goes_on_when_it_can(site, proto):
         writer.write_batch(batch)
     rows = zstd(sink.getvalue())
     stream = push(proto, server.port, [request(proto, process, seq, rows=rows) for seq in range(1, 41)])
-    assert "held back" in server.stderr.readline()
-    site.call("sleep", "3")
-    peak_kib = int(site.call("grep", "VmHWM", f"/proc/{server.pid}/status").stdout.split()[1])
-    assert 400 << 10 < peak_kib < 800 << 10
-    obstacle.unlink()
+
+    def peak_mib():
+        return int(site.call("grep", "VmHWM", f"/proc/{server.pid}/status").stdout.split()[1]) >> 10
+
+    eventually(lambda: peak_mib() > 400)
+    site.call("sleep", "2")
+    assert peak_mib() < 800
+    with obstacle.open("w"):
+        obstacle.unlink()
     assert list(stream)[-1].seq == 40
     assert site.value("SELECT count(*) FROM steps") == 40

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use gputrace_recorder::recovery::{Report, Scope, Sweep, sweep};
 use gputrace_recorder::{Collector, Config};
+use gputrace_schema::JobName;
 
 use crate::embedded::{Embedded, LOOPBACK};
 use crate::terminal::{self, counted};
@@ -28,6 +29,9 @@ pub struct Arguments {
     /// Write straight to this store
     #[arg(long)]
     store: Option<String>,
+    /// Only this job
+    #[arg(long)]
+    job: Option<JobName>,
     /// The job's GPUTRACE_SPOOL, if it had one and it is not set now
     #[arg(long, value_name = "DIR")]
     spool: Option<PathBuf>,
@@ -52,8 +56,14 @@ pub fn recover(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let mut config = Config::from_environment();
     config.spool = arguments.spool.map(std::path::absolute).transpose()?.or(config.spool);
     let send_to = async |collector: &Collector| {
-        let request =
-            Sweep { config: &config, collector, scope: Scope::Everything, own: None, witnessed: None };
+        let request = Sweep {
+            config: &config,
+            collector,
+            scope: Scope::Everything,
+            job: arguments.job.as_ref(),
+            own: None,
+            witnessed: None,
+        };
         sweep_until_settled(&request, Duration::ZERO).await
     };
     let report = crate::runtime(2)?.block_on(async {

@@ -6,16 +6,11 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+#[derive(Clone, Copy)]
 pub struct Signals {
     set: libc::sigset_t,
     mask_before: libc::sigset_t,
     ignored_children: bool,
-}
-
-pub struct Signal {
-    pub number: c_int,
-    /// A terminal sends its signals to every process in the foreground.
-    pub from_terminal: bool,
 }
 
 impl Signals {
@@ -35,19 +30,12 @@ impl Signals {
         }
     }
 
-    pub fn next(&self) -> Signal {
+    pub fn next(&self) -> c_int {
         loop {
-            // SAFETY: all zeros is a valid `siginfo_t`, and the pointers are valid for the call.
-            let (number, info) = unsafe {
-                let mut info: libc::siginfo_t = std::mem::zeroed();
-                (libc::sigwaitinfo(&raw const self.set, &raw mut info), info)
-            };
+            // SAFETY: the set is valid, and no details are asked for.
+            let number = unsafe { libc::sigwaitinfo(&raw const self.set, std::ptr::null_mut()) };
             if number > 0 {
-                return Signal {
-                    number,
-                    from_terminal: info.si_code == libc::SI_KERNEL
-                        && [libc::SIGINT, libc::SIGQUIT].contains(&number),
-                };
+                return number;
             }
         }
     }
@@ -69,6 +57,11 @@ impl Signals {
 pub fn send(pid: u32, signal: c_int) {
     // SAFETY: it takes only numbers.
     unsafe { libc::kill(pid as libc::pid_t, signal) };
+}
+
+pub fn is_in_own_group(pid: u32) -> bool {
+    // SAFETY: both take only numbers.
+    unsafe { libc::getpgid(pid as libc::pid_t) == libc::getpgrp() }
 }
 
 /// Ends this process as its child ended, without a core file of its own.

@@ -25,6 +25,12 @@ pub fn print(line: &str) -> anyhow::Result<()> {
     }
 }
 
+/// As one word of a shell command.
+pub fn quoted(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 pub fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Vec<String> {
     let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
     let widths: [usize; N] =

@@ -1,30 +1,29 @@
 //! `gputrace run`.
 
+mod ending;
 mod library;
 mod nothing;
 mod summary;
+mod supervise;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::anyhow;
-use gputrace_recorder::recovery::{End, Scope, Sweep};
-use gputrace_recorder::{Collector, Config};
+use ending::Ended;
+use gputrace_recorder::Collector;
 use gputrace_schema::JobName;
 use library::Library;
 
 use crate::embedded::{Embedded, LOOPBACK};
-use crate::recover::sweep_until_settled;
 use crate::signals::{self, Signals};
-use crate::terminal::{self, counted};
+use crate::terminal;
 
-const FORWARDED: [libc::c_int; 7] =
-    [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGALRM];
-/// Ranks may outlive their launcher by a moment.
-const DYING: Duration = Duration::from_secs(2);
+/// How long the wrapping up may go on after a signal, which may be the one that ended the job.
+const GRACE: Duration = Duration::from_secs(3);
 
 /// Run a command under the agent
 ///
@@ -48,60 +47,67 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let signals = Signals::block(&[&FORWARDED[..], &[libc::SIGCHLD]].concat());
-    let (library, config) = (Library::find()?, Config::from_environment());
-    let runtime = crate::runtime(2)?;
-    let mut command = Command::new(&arguments.command[0]);
+    let signals = Signals::block(&[&supervise::FORWARDED[..], &[libc::SIGCHLD]].concat());
+    let (library, runtime, program) = (Library::find()?, crate::runtime(2)?, &arguments.command[0]);
+    let mut command = Command::new(program);
     command.args(&arguments.command[1..]).env("LD_PRELOAD", library.preload());
+    command.envs(arguments.job.iter().map(|job| ("GPUTRACE_JOB", job.as_str())));
     signals.undo_in(&mut command);
 
-    let mut job = arguments.job.clone();
-    let (collector, embedded) =
-        match std::env::var_os("GPUTRACE_COLLECTOR").filter(|address| !address.is_empty()) {
-            Some(address) => {
-                let token = crate::serve::token_from_environment()?;
-                let collector = Collector::new(&address.to_string_lossy(), token.as_deref());
-                let collector = collector.map_err(|cause| anyhow!("GPUTRACE_COLLECTOR: {cause}"))?;
-                if arguments.store.is_some() {
-                    terminal::say(&format!(
-                        "--store is not used, since GPUTRACE_COLLECTOR sends the rows to {collector}"
-                    ));
-                }
-                (collector, None)
-            }
-            None => {
-                let store = arguments.store.as_deref().unwrap_or(crate::DEFAULT_STORE);
-                let embedded = runtime.block_on(Embedded::start(store, &arguments.listen))?;
-                command
-                    .env("GPUTRACE_COLLECTOR", embedded.collector.to_string())
-                    .env("GPUTRACE_TOKEN", &embedded.token);
-                job = job.or_else(|| mint_job(&arguments.command));
-                (embedded.collector.clone(), Some(embedded))
-            }
-        };
-    command.envs(job.iter().map(|job| ("GPUTRACE_JOB", job.as_str())));
-
+    let (collector, embedded) = match collector_that_is_set(&arguments)? {
+        Some(collector) => (collector, None),
+        None => {
+            let store = arguments.store.as_deref().unwrap_or(crate::DEFAULT_STORE);
+            let embedded = runtime.block_on(Embedded::start(store, &arguments.listen))?;
+            command
+                .env("GPUTRACE_COLLECTOR", embedded.collector.to_string())
+                .env("GPUTRACE_TOKEN", &embedded.token);
+            command.envs(mint_job(&arguments.command).map(|job| ("GPUTRACE_RUN_JOB", job.to_string())));
+            (embedded.collector.clone(), Some(embedded))
+        }
+    };
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
-            terminal::say(&format!("cannot run {:?}: {error}", arguments.command[0]));
+            terminal::say(&format!("cannot run {program:?}: {error}"));
             return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
-    let status = wait(&mut child, &signals)?;
+    let status = supervise::wait(&mut child, &signals)?;
+
+    let ended =
+        Ended { program, pid: child.id(), status, job: arguments.job.as_ref(), collector: &collector };
+    let advice = format!("interrupted; to send what is left: {}", ended.recover_command(embedded.as_ref()));
+    let interrupted = runtime.spawn_blocking(move || {
+        while signals.next() == libc::SIGCHLD {}
+        std::thread::sleep(GRACE);
+    });
+    // Whatever goes wrong from here on, the status stays the job's.
     runtime.block_on(async {
-        recover_ranks(&config, &collector, child.id(), status, embedded.is_some()).await;
-        // Whatever goes wrong from here on, the status stays the job's.
-        if let Some(embedded) = embedded
-            && let Err(error) = conclude(embedded, &arguments.command[0], status).await
-        {
-            terminal::say(&format!("{error:#}"));
+        tokio::select! {
+            outcome = ended.conclude(embedded) => outcome.unwrap_or_else(|error| terminal::say(&format!("{error:#}"))),
+            _ = interrupted => terminal::say(&advice),
         }
     });
     runtime.shutdown_background();
     drop(library);
     status.signal().map(signals::die_by);
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+fn collector_that_is_set(arguments: &Arguments) -> anyhow::Result<Option<Collector>> {
+    let Some(address) = std::env::var_os("GPUTRACE_COLLECTOR").filter(|address| !address.is_empty()) else {
+        return Ok(None);
+    };
+    let collector =
+        Collector::new(&address.to_string_lossy(), crate::serve::token_from_environment()?.as_deref());
+    let collector = collector.map_err(|cause| anyhow!("GPUTRACE_COLLECTOR: {cause}"))?;
+    if arguments.store.is_some() {
+        terminal::say(&format!(
+            "--store is not used, since GPUTRACE_COLLECTOR sends the rows to {collector}"
+        ));
+    }
+    Ok(Some(collector))
 }
 
 /// A name for a job that no scheduler or coordinator names.
@@ -117,61 +123,4 @@ fn mint_job(command: &[OsString]) -> Option<JobName> {
     let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     let time = chrono::DateTime::from_timestamp(seconds as i64, 0)?.format("%Y%m%d-%H%M%S");
     Some(JobName::sanitize(&format!("{program}-{time}-{:04x}", uuid::Uuid::new_v4().as_fields().1)))
-}
-
-fn wait(child: &mut Child, signals: &Signals) -> std::io::Result<ExitStatus> {
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        let signal = signals.next();
-        if signal.number != libc::SIGCHLD && !signal.from_terminal {
-            signals::send(child.id(), signal.number);
-        }
-    }
-}
-
-async fn recover_ranks(
-    config: &Config,
-    collector: &Collector,
-    pid: u32,
-    status: ExitStatus,
-    is_embedded: bool,
-) {
-    let end = status.code().map(End::Exited).or(status.signal().map(End::Signalled));
-    let witnessed = end.map(|end| (pid as i32, end));
-    let request = Sweep { config, collector, scope: Scope::SameCollector, own: None, witnessed };
-    // Another collector may be stuck, and a process that exited has already waited for it. It may
-    // also be serving other jobs on this host, whose processes are not ours to wait for.
-    let (dying, limit) = match (is_embedded, status.code()) {
-        (true, _) => (DYING, Duration::from_secs(120)),
-        (false, Some(_)) => (Duration::ZERO, Duration::from_millis(400)),
-        (false, None) => (Duration::ZERO, Duration::from_millis(2500)),
-    };
-    let Ok(report) = tokio::time::timeout(limit, sweep_until_settled(&request, dying)).await else {
-        return terminal::say(&format!(
-            "{collector} is slow to answer; `gputrace recover` sends what is left"
-        ));
-    };
-    report.problems.iter().for_each(|problem| terminal::say(problem));
-    let unsent = report.kept + report.taken + if is_embedded { report.alive } else { 0 };
-    if unsent > 0 {
-        let (processes, why) = (
-            counted(unsent as u64, "process", "processes"),
-            if report.kept > 0 { "" } else { ", still running," },
-        );
-        terminal::say(&format!("rows of {processes}{why} are not stored yet; `gputrace recover` sends them"));
-    }
-}
-
-async fn conclude(embedded: Embedded, program: &OsString, status: ExitStatus) -> anyhow::Result<()> {
-    let store = embedded.store.clone();
-    let seen = embedded.stop().await?;
-    if seen.is_empty() {
-        terminal::say(&format!("nothing was recorded: {}", nothing::reason(program, status)));
-    }
-    for (job, processes) in &seen {
-        summary::print(&store, job, processes).await?;
-    }
-    Ok(())
 }
