@@ -86,7 +86,7 @@ def sustained_rate(folder: Path) -> Iterator[Figure]:
     with serving(folder / "sustain") as aggregator:
         rate, mib = spans(folder, "sustain", SUSTAIN_MS, aggregator.address)
     yield Figure("One thread's sustained rate, paced", rate / 1e6, "M/s", at_least=1)
-    yield Figure("  spans not stored", SUSTAIN_MS * 1000 + 1 - aggregator.count("ranges"), "", at_most=0)
+    yield Figure("  spans not stored", SUSTAIN_MS * 1010 + 1 - aggregator.count("ranges"), "", at_most=0)
     yield Figure("  peak memory added", mib - untraced_mib, "MiB", at_most=48)
 
     (folder / "file").touch()

@@ -40,20 +40,21 @@ static double cost(long rounds) {
         double start = now_ns();
         record(10000);
         times[round] = (now_ns() - start) / 10000;
-        usleep(20000);
+        usleep(40000);
     }
     return median(times, rounds);
 }
 
-// Records a thousand spans every millisecond, and gives the rate that it reached.
+// Records 1,010 spans every millisecond, and gives the rate that it reached.
 static double sustain(long milliseconds) {
     record(1);
     double start = now_ns();
     for (long tick = 0; tick < milliseconds; tick++) {
-        while (now_ns() < start + tick * 1e6) continue;
-        record(1000);
+        long due = start + tick * 1e6;
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){due / 1000000000, due % 1000000000}, NULL);
+        record(1010);
     }
-    return milliseconds * 1000 / ((now_ns() - start) / 1e9);
+    return milliseconds * 1010 / ((now_ns() - start) / 1e9);
 }
 
 // Nanoseconds to run a program that does nothing.

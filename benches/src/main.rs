@@ -12,8 +12,8 @@ use parquet::file::properties::WriterProperties;
 use tokio::task::JoinSet;
 use tonic::transport::Endpoint;
 
-const RANKS: i32 = 64;
-const BATCHES: u64 = 16;
+const RANKS: i32 = 128;
+const BATCHES: u64 = 32;
 /// Two seconds of a rank that runs 8,000 kernels a second.
 const BATCH_ROWS: u64 = 16_000;
 const KERNEL_NAMES: u64 = 200;
@@ -91,7 +91,7 @@ fn cpu_seconds() -> f64 {
 }
 
 fn bare_rows_per_cpu_second(batches: &[RecordBatch]) -> anyhow::Result<f64> {
-    const FILES: u64 = 16;
+    const FILES: u64 = 8;
     let began = cpu_seconds();
     for _ in 0..FILES {
         let properties =

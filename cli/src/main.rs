@@ -13,6 +13,10 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+/// glibc gives each batch's memory back to the kernel, and the page faults cost the aggregator a tenth.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const DEFAULT_STORE: &str = "./gputrace-store";
 
 /// A flight recorder for distributed accelerator jobs.

@@ -12,6 +12,7 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
 use crate::cell::ColumnType;
+use crate::recent::Recent;
 use crate::{Row, Table};
 
 /// Rows of any tables, waiting to become one batch a table.
@@ -66,7 +67,7 @@ impl ColumnBuilder {
                 keys: Values::new(),
                 texts: Vec::new(),
                 index: HashTable::new(),
-                last: 0,
+                recent: Recent::default(),
             }),
         }
     }
@@ -124,21 +125,22 @@ impl<T: Copy + Default> Values<T> {
     }
 }
 
-/// A dictionary builder that skips the hash when a value repeats, as most text columns' values do.
 pub struct TextBuilder {
     keys: Values<i32>,
     texts: Vec<Box<str>>,
     index: HashTable<i32>,
-    last: i32,
+    recent: Recent,
 }
 
 impl TextBuilder {
     #[inline]
     pub fn set(&mut self, row: usize, text: &str) {
-        if self.texts.get(self.last as usize).is_none_or(|last| **last != *text) {
-            self.last = self.key_of(text);
+        let mut key = *self.recent.guess(text) as i32;
+        if self.texts.get(key as usize).is_none_or(|guessed| **guessed != *text) {
+            key = self.key_of(text);
+            *self.recent.guess(text) = key as u32;
         }
-        self.keys.set(row, self.last);
+        self.keys.set(row, key);
     }
 
     fn key_of(&mut self, text: &str) -> i32 {

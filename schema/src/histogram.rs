@@ -11,6 +11,7 @@ pub struct Histogram {
     counts: Vec<u64>,
 }
 
+#[inline]
 fn bucket_of(value: u64) -> u16 {
     let shift = value.checked_ilog2().unwrap_or(0).saturating_sub(SUB_BITS);
     ((shift << SUB_BITS) + (value >> shift) as u32) as u16

@@ -13,6 +13,7 @@ mod histogram;
 mod intervals;
 pub mod ipc;
 mod job_name;
+mod recent;
 pub mod reference;
 mod summary;
 mod tables;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::classify::Category;
 use crate::histogram::Histogram;
 use crate::intervals::{CLASSES, DeviceTime};
+use crate::recent::Recent;
 use crate::{Rows, SummaryRow};
 
 const MAX_NAMES: usize = 512;
@@ -69,6 +70,13 @@ struct Totals {
     histogram: Histogram,
 }
 
+impl Totals {
+    #[inline]
+    fn is_for(&self, kind: SummaryKind, name: &str, device: Option<i32>) -> bool {
+        self.kind == kind && self.device == device && self.name == name
+    }
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Window {
     start_ns: i64,
@@ -77,6 +85,8 @@ pub struct Window {
     covered: BTreeMap<i32, [i64; CLASSES.len()]>,
     #[serde(skip)]
     index: HashTable<usize>,
+    #[serde(skip)]
+    recent: Recent,
 }
 
 fn hash(kind: SummaryKind, name: &str, device: Option<i32>) -> u64 {
@@ -102,8 +112,14 @@ impl Window {
         self.steps = Some(self.steps.map_or((step, step), |(first, last)| (first.min(step), last.max(step))));
     }
 
+    #[inline]
     pub fn add(&mut self, sample: Sample<'_>) {
-        let at = self.position_of(sample.kind, sample.name, sample.device);
+        let Sample { kind, name, device, .. } = sample;
+        let mut at = *self.recent.guess(name) as usize;
+        if !self.totals.get(at).is_some_and(|guessed| guessed.is_for(kind, name, device)) {
+            at = self.position_of(kind, name, device);
+            *self.recent.guess(name) = at as u32;
+        }
         let totals = &mut self.totals[at];
         totals.count += 1;
         if let Some(bytes) = sample.bytes {
@@ -139,8 +155,7 @@ impl Window {
         for at in self.index.len()..totals.len() {
             self.index.insert_unique(hash_at(&at), at, hash_at);
         }
-        let same =
-            |&at: &usize| totals[at].kind == kind && totals[at].device == device && totals[at].name == name;
+        let same = |&at: &usize| totals[at].is_for(kind, name, device);
         if let Some(&at) = self.index.find(hash(kind, name, device), same) {
             return at;
         }

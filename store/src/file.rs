@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
-use arrow_array::{ArrayRef, Int32Array, RecordBatch};
-use arrow_schema::{ArrowError, DataType};
-use arrow_select::interleave::interleave_record_batch;
+use arrow_array::{Array, ArrayRef, Int32Array, RecordBatch, UInt32Array};
+use arrow_schema::ArrowError;
+use arrow_select::concat::concat;
+use arrow_select::take::take;
 use bytes::Bytes;
-use gputrace_schema::{Table, constant_text};
+use gputrace_schema::{OWNER_COLUMNS, Table, constant_text};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
@@ -21,6 +22,9 @@ use crate::error::Doing;
 
 /// Small enough that a reader who wants one rank skips most of a large file.
 const ROW_GROUP_ROWS: usize = 128 << 10;
+const WRITE_ROWS: usize = 4096;
+/// With the time, the columns whose bounds let a reader skip row groups. Others' would only cost.
+const PRUNED_BY: [&str; 4] = ["rank", "attempt", "step", "duration_ns"];
 
 /// Some rows of one process, with the table's wire schema.
 #[derive(Clone, Debug)]
@@ -76,36 +80,65 @@ fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetEr
 
 /// Rows with no time come last.
 fn in_time_order(parts: &[Part]) -> std::result::Result<Vec<RecordBatch>, ArrowError> {
-    let keys = || {
-        parts.iter().enumerate().flat_map(|(at, part)| {
-            let times = part.rows.column(0).as_primitive::<Int64Type>().iter();
-            times.enumerate().map(move |(row, time)| (time.unwrap_or(i64::MAX), at as u32, row as u32))
-        })
-    };
-    if keys().is_sorted() {
+    let mut keys: Vec<(i64, u32)> = Vec::with_capacity(parts.iter().map(|part| part.rows.num_rows()).sum());
+    for part in parts {
+        let times = part.rows.column(0).as_primitive::<Int64Type>().iter();
+        keys.extend(times.map(|time| time.unwrap_or(i64::MAX)).zip(keys.len() as u32..));
+    }
+    if keys.is_sorted() {
         return Ok(parts.iter().map(|part| part.rows.clone()).collect());
     }
-    let mut keys: Vec<_> = keys().collect();
-    keys.sort_by_key(|&(time, ..)| time);
-    let places: Vec<_> = keys.into_iter().map(|(_, at, row)| (at as usize, row as usize)).collect();
-    let batches: Vec<_> = parts.iter().map(|part| &part.rows).collect();
-    Ok(vec![interleave_record_batch(&batches, &places)?])
+    sort_nearly_sorted(&mut keys);
+    let order = UInt32Array::from_iter_values(keys.into_iter().map(|(_, row)| row));
+    let reorder = |at: usize| {
+        let pieces: Vec<&dyn Array> = parts.iter().map(|part| part.rows.column(at).as_ref()).collect();
+        let column = concat(&pieces)?;
+        if column.null_count() == column.len() { Ok(column) } else { take(&column, &order, None) }
+    };
+    let columns = (0..parts[0].rows.num_columns()).map(reorder).collect::<std::result::Result<_, _>>()?;
+    Ok(vec![RecordBatch::try_new(parts[0].rows.schema(), columns)?])
+}
+
+/// Rows come in the order of their ends, so most are only a few places out. Insertion sort is several
+/// times faster on those, and gives way to the general sort if it has to move too much.
+fn sort_nearly_sorted(keys: &mut [(i64, u32)]) {
+    let mut moves_left = 8 * keys.len();
+    for next in 1..keys.len() {
+        let (key, mut at) = (keys[next], next);
+        while at > 0 && keys[at - 1].0 > key.0 {
+            keys[at] = keys[at - 1];
+            at -= 1;
+        }
+        keys[at] = key;
+        match moves_left.checked_sub(next - at) {
+            Some(left) => moves_left = left,
+            None => return keys.sort_by_key(|&(time, _)| time),
+        }
+    }
 }
 
 fn properties(table: Table) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
-        .set_statistics_enabled(EnabledStatistics::Chunk);
-    for field in table.stored_schema().fields() {
+        .set_data_page_row_count_limit(ROW_GROUP_ROWS)
+        .set_write_batch_size(WRITE_ROWS)
+        .set_statistics_enabled(EnabledStatistics::None);
+    for (at, field) in table.stored_schema().fields().iter().enumerate() {
         let name = field.name().as_str();
-        if name.ends_with("_ns") || name == "correlation" {
+        if at == OWNER_COLUMNS.len() || PRUNED_BY.contains(&name) {
+            properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Chunk);
+        }
+        // Numbers get no dictionary: zstd finds the repeats of a step in plain ones, and for less.
+        if field.data_type().is_integer() {
+            let encoding = if name.ends_with("_ns") || name == "correlation" {
+                Encoding::DELTA_BINARY_PACKED
+            } else {
+                Encoding::PLAIN
+            };
             properties = properties
                 .set_column_dictionary_enabled(name.into(), false)
-                .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
-        } else if matches!(field.data_type(), DataType::Dictionary(..)) {
-            // Bounds on names prune nothing, and cost two comparisons a row.
-            properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::None);
+                .set_column_encoding(name.into(), encoding);
         }
     }
     properties.build()
@@ -113,6 +146,7 @@ fn properties(table: Table) -> WriterProperties {
 
 #[cfg(test)]
 mod tests {
+    use arrow_schema::DataType;
     use gputrace_schema::{RangeRow, Row, Rows, owners};
     use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -124,6 +158,18 @@ mod tests {
             rows.push(&RangeRow { start_ns, name: &format!("{rank:?} {start_ns:?}"), ..RangeRow::default() });
         }
         Part { process: Uuid::nil(), rank, attempt: 0, rows: rows.finish().next().unwrap().1 }
+    }
+
+    #[test]
+    fn sorting_is_stable_however_far_rows_are_out() {
+        for spread in [1, 5, 10_000] {
+            let mut keys: Vec<_> =
+                (0..2000u32).map(|row| (i64::from(row / 2 + row * 7919 % spread), row)).collect();
+            let mut expected = keys.clone();
+            expected.sort();
+            sort_nearly_sorted(&mut keys);
+            assert_eq!(keys, expected);
+        }
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::loss::{Loss, Source};
 use crate::ring::Ring;
 use crate::ring::chunks::{Appender, Cursor, Pool};
 use crate::ring::names::Interner;
-use crate::ring::slots::Span;
+use crate::ring::slots::{Held, Span};
 use crate::sys;
 
 const SHARED_APPENDERS: usize = 8;
@@ -111,10 +111,12 @@ impl Recorder {
 
     /// Gives up on a span that will not be ended, and counts it.
     pub fn abandon(&self, span: Span, loss: Loss) {
-        if let Some(slot) = self.ring.slots().take(span) {
-            self.swap_long_name(slot.index, None);
-            self.count_loss(slot.contents().0.source(), loss, 1);
-            slot.free();
-        }
+        self.ring.slots().take(span).into_iter().for_each(|slot| self.abandon_held(slot, loss));
+    }
+
+    pub(super) fn abandon_held(&self, slot: Held<'_>, loss: Loss) {
+        self.swap_long_name(slot.index, None);
+        self.count_loss(slot.contents().0.source(), loss, 1);
+        slot.free();
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::recorder::Recorder;
 use crate::loss::{Loss, Source};
 use crate::ring::chunks::{Appender, Chunk};
-use crate::ring::names::NameId;
+use crate::ring::names::{self, NameId};
 use crate::ring::record::{
     self, Body, CallBody, CopyBody, Head, KernelBody, MAX_NAME_BYTES, Note, NoteBody, SpanBody, SpanKind,
     StepBody, UNKNOWN,
@@ -17,6 +17,7 @@ use crate::ring::slots::{Held, INLINE_BYTES, Slots, Span};
 const STEP_NAME: &[u8] = b"gputrace.step";
 /// Slots that a thread keeps between spans, which saves it a compare-and-swap a span.
 const SPARE_SLOTS: usize = 4;
+const RECENT_NAMES: usize = 64;
 
 pub struct Writer {
     recorder: &'static Recorder,
@@ -33,7 +34,9 @@ pub struct Writer {
     spare_slots: Vec<Held<'static>>,
     slot_hint: usize,
     /// Pushed ranges, each with the key of its stack. `None` keeps the place of one that was dropped.
-    stack: Vec<(usize, Option<Span>)>,
+    stack: Vec<(usize, Option<Held<'static>>)>,
+    /// By a name's address, the id that was there last. Programs pass the same few strings.
+    recent_names: [Option<NameId>; RECENT_NAMES],
 }
 
 /// Cuts between characters.
@@ -72,6 +75,7 @@ impl Writer {
             spare_slots: Vec::with_capacity(SPARE_SLOTS),
             slot_hint: (thread as usize).wrapping_mul(61),
             stack: Vec::with_capacity(32),
+            recent_names: [None; RECENT_NAMES],
         }
     }
 
@@ -87,8 +91,8 @@ impl Writer {
 
     #[cold]
     fn abandon_oldest(&mut self, count: usize, loss: Loss) {
-        let oldest = self.stack.drain(..count).filter_map(|(_, span)| span);
-        oldest.for_each(|span| self.recorder.abandon(span, loss));
+        let oldest = self.stack.drain(..count).filter_map(|(_, slot)| slot);
+        oldest.for_each(|slot| self.recorder.abandon_held(slot, loss));
     }
 
     #[inline]
@@ -106,10 +110,23 @@ impl Writer {
     }
 
     /// The head for a name, and the text that has to travel with the record.
-    #[inline]
-    fn head<'a>(&self, kind: SpanKind, name: &'a [u8]) -> (Head, &'a [u8]) {
+    #[inline(always)]
+    fn head<'a>(&mut self, kind: SpanKind, name: &'a [u8]) -> (Head, &'a [u8]) {
+        let address = name.as_ptr().addr();
+        let recent = (address ^ address >> 6) % RECENT_NAMES;
+        match self.recent_names[recent] {
+            Some(id) if names::holds(self.names, id, name) => {
+                (Head::new(self.source, kind, Some(id), false), &[])
+            }
+            _ => self.intern(kind, name, recent),
+        }
+    }
+
+    #[inline(never)]
+    fn intern<'a>(&mut self, kind: SpanKind, name: &'a [u8], recent: usize) -> (Head, &'a [u8]) {
         let (name, is_cut) = cut(name);
         let id = self.recorder.interner.name(self.names, name);
+        self.recent_names[recent] = id;
         (Head::new(self.source, kind, id, is_cut), if id.is_some() { &[] } else { name })
     }
 
@@ -121,6 +138,18 @@ impl Writer {
 
     #[inline(always)]
     fn append<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) {
+        let words = record::words_for::<B>(inline);
+        if let Some(appender) = &mut self.appender
+            && let Some(place) = appender.room(words)
+        {
+            record::write(place, head, body, inline);
+            return appender.commit(words);
+        }
+        self.append_slowly(head, body, inline);
+    }
+
+    #[cold]
+    fn append_slowly<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) {
         let (recorder, chunks, words) = (self.recorder, self.chunks, record::words_for::<B>(inline));
         let append_to = |appender: &mut Appender<'static>| {
             record::write(appender.reserve(&recorder.pool, chunks, words, B::ESSENTIAL)?, head, body, inline);
@@ -142,7 +171,7 @@ impl Writer {
         self.append(head, body, inline);
     }
 
-    #[inline]
+    #[inline(always)]
     fn span_from_now(&self, domain: Option<&[u8]>) -> SpanBody {
         let (domain, step) = (self.term(domain), self.recorder.ring.step().unwrap_or(UNKNOWN));
         let start = self.recorder.ticker.now();
@@ -158,7 +187,7 @@ impl Writer {
     /// Opens a span that any thread may end.
     #[inline]
     pub fn begin(&mut self, kind: SpanKind, name: &[u8], domain: Option<&[u8]>) -> Option<Span> {
-        self.open(kind, name, domain, false)
+        self.open(kind, name, domain, false)?.share()
     }
 
     /// Returns when it ended, in ticks.
@@ -170,29 +199,36 @@ impl Writer {
     }
 
     /// Opens a span on one of this thread's stacks.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
         // This deep, a thread is pushing without popping.
         if self.stack.len() >= self.slots.count() / 4 {
             self.abandon_oldest(self.stack.len() / 2, Loss::TooManyOpen);
         }
-        let span = self.open(SpanKind::User, name, domain, true);
-        self.stack.push((stack, span));
+        let slot = self.open(SpanKind::User, name, domain, true);
+        self.stack.push((stack, slot));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, stack: usize) {
         let end = self.recorder.ticker.now();
         let top = self.stack.pop_if(|(key, _)| *key == stack);
         let entry =
             top.or_else(|| Some(self.stack.remove(self.stack.iter().rposition(|&(key, _)| key == stack)?)));
-        if let Some((_, Some(span))) = entry {
-            self.close(self.slots.take_own(span), end);
+        if let Some((_, Some(slot))) = entry {
+            slot.withdraw();
+            self.close(slot, end);
         }
     }
 
     #[inline(always)]
-    fn open(&mut self, mut kind: SpanKind, name: &[u8], domain: Option<&[u8]>, pushed: bool) -> Option<Span> {
+    fn open(
+        &mut self,
+        mut kind: SpanKind,
+        name: &[u8],
+        domain: Option<&[u8]>,
+        pushed: bool,
+    ) -> Option<Held<'static>> {
         let recorder = self.recorder;
         if kind == SpanKind::User && name == STEP_NAME {
             kind = SpanKind::Step;
@@ -207,7 +243,8 @@ impl Writer {
         if inline.len() > INLINE_BYTES {
             recorder.swap_long_name(slot.index, Some(inline));
         }
-        slot.open(if pushed { head.pushed() } else { head }, self.span_from_now(domain), inline)
+        slot.open(if pushed { head.pushed() } else { head }, self.span_from_now(domain), inline);
+        Some(slot)
     }
 
     fn claim_slot(&mut self) -> Option<Held<'static>> {
@@ -267,6 +304,7 @@ impl Writer {
         }
     }
 
+    #[cold]
     fn append_step(&mut self, step: &StepBody, source: &[u8]) {
         self.works_as_rank();
         self.append_named(SpanKind::User, step, source);

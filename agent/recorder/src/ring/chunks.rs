@@ -87,26 +87,15 @@ pub struct Appender<'a> {
 }
 
 impl<'a> Appender<'a> {
-    /// Room for a record, which is invisible until `commit`. `None` means that the ring is full.
-    #[inline]
-    pub fn reserve(
-        &mut self,
-        pool: &Pool,
-        chunks: &'a [Chunk],
-        words: usize,
-        essential: bool,
-    ) -> Option<&'a [AtomicU64]> {
+    /// Room for a record, which is invisible until `commit`, if the current chunk plainly has it.
+    #[inline(always)]
+    pub fn room(&self, words: usize) -> Option<&'a [AtomicU64]> {
         let start = 1 + (self.word & LENGTH) as usize;
-        match self.chunk {
-            Some(chunk) if start + words <= CHUNK_WORDS && !self.reserved => {
-                Some(&chunk[start..start + words])
-            }
-            _ => self.reserve_slowly(pool, chunks, words, essential),
-        }
+        self.chunk.filter(|_| !self.reserved)?.get(start..start + words)
     }
 
-    #[cold]
-    fn reserve_slowly(
+    /// The same, taking another chunk if need be. `None` means that the ring is full.
+    pub fn reserve(
         &mut self,
         pool: &Pool,
         chunks: &'a [Chunk],

@@ -72,8 +72,8 @@ impl Interner {
     }
 }
 
-#[inline]
-fn holds(arena: &[AtomicU64], id: NameId, text: &[u8]) -> bool {
+#[inline(always)]
+pub fn holds(arena: &[AtomicU64], id: NameId, text: &[u8]) -> bool {
     let (length, stored) = (&arena[id.get() as usize - 1], &arena[id.get() as usize..]);
     let (whole, rest) = text.as_chunks();
     length.load(Relaxed) == text.len() as u64

@@ -1,6 +1,7 @@
 //! The records in a chunk: a head word, a fixed body, and the name itself if it is not interned.
 
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -251,13 +252,16 @@ pub fn words_for<B: Body>(inline: &[u8]) -> usize {
     1 + size_of::<B>() / WORD + inline.len().div_ceil(WORD)
 }
 
-#[inline]
+#[inline(always)]
 pub fn write<B: Body>(place: &[AtomicU64], head: Head, body: &B, inline: &[u8]) {
     let body: &[u64] = bytemuck::cast_slice(std::slice::from_ref(body));
-    store_words(place, [head.with_inline_bytes(inline.len()).0 | B::TAG]);
-    store_words(&place[1..], body.iter().copied());
+    let (fixed, rest) = place.split_at(1 + body.len());
+    fixed[0].store(head.with_inline_bytes(inline.len()).0 | B::TAG, Relaxed);
+    for (at, &word) in body.iter().enumerate() {
+        fixed[1 + at].store(word, Relaxed);
+    }
     if !inline.is_empty() {
-        store_words(&place[1 + body.len()..], words_of(inline));
+        store_words(rest, words_of(inline));
     }
 }
 

@@ -85,15 +85,6 @@ impl<'a> Slots<'a> {
         Some(Held { slot, generation, index })
     }
 
-    /// For a span that no other thread can end.
-    #[inline]
-    pub fn take_own(self, span: Span) -> Held<'a> {
-        let index = span.index();
-        let (slot, generation) = (&self.0[index], span.0.get() - index as u64);
-        slot[0].store(generation | HELD, Relaxed);
-        Held { slot, generation, index }
-    }
-
     pub fn open_spans(self) -> Vec<OpenSpan> {
         let read = |(index, slot): (usize, &[AtomicU64; SLOT_WORDS])| {
             let word = Some(slot[0].load(Acquire)).filter(|word| word & STATE == OPEN)?;
@@ -119,17 +110,30 @@ fn inline_name(slot: &[AtomicU64; SLOT_WORDS], head: Head) -> Vec<u8> {
 
 impl Held<'_> {
     /// Keeps only the first `INLINE_BYTES` of `inline`, though the head states its whole length.
-    #[inline]
-    pub fn open(self, head: Head, body: SpanBody, inline: &[u8]) -> Option<Span> {
-        // Orders these stores after the swap to *held*, for a reader that checks the word twice.
+    #[inline(always)]
+    pub fn open(&self, head: Head, body: SpanBody, inline: &[u8]) {
+        // Orders these stores after the change to *held*, for a reader that checks the word twice.
         fence(Release);
         self.slot[1].store(head.with_inline_bytes(inline.len()).0, Relaxed);
-        store_words(&self.slot[2..], bytemuck::cast::<_, [u64; 4]>(body));
+        for (at, word) in bytemuck::cast::<_, [u64; 4]>(body).into_iter().enumerate() {
+            self.slot[2 + at].store(word, Relaxed);
+        }
         if !inline.is_empty() {
             store_words(&self.slot[INLINE_START..], words_of(inline));
         }
         self.slot[0].store(self.generation | OPEN, Release);
+    }
+
+    /// Lets any thread end the open span.
+    #[inline]
+    pub fn share(self) -> Option<Span> {
         NonZeroU64::new(self.generation | self.index as u64).map(Span)
+    }
+
+    /// Hides an open span that was never shared.
+    #[inline]
+    pub fn withdraw(&self) {
+        self.slot[0].store(self.generation | HELD, Relaxed);
     }
 
     #[inline]
