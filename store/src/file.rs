@@ -2,16 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use arrow_array::{Array, ArrayRef, Int32Array, RecordBatch, UInt32Array};
+use arrow_array::{ArrayRef, Int32Array, RecordBatch};
 use arrow_schema::ArrowError;
-use arrow_select::concat::concat;
-use arrow_select::take::take;
 use bytes::Bytes;
 use gputrace_schema::{OWNER_COLUMNS, Table, constant_text};
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::arrow::arrow_writer::{ArrowWriterOptions, compute_leaves};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -19,10 +15,11 @@ use uuid::Uuid;
 
 use crate::Result;
 use crate::error::Doing;
+use crate::order::{Stretch, in_time_order};
 
 /// Small enough that a reader who wants one rank skips most of a large file.
 const ROW_GROUP_ROWS: usize = 128 << 10;
-const WRITE_ROWS: usize = 4096;
+const WRITE_ROWS: usize = 8192;
 /// With the time, the columns whose bounds let a reader skip row groups. Others' would only cost.
 const PRUNED_BY: [&str; 4] = ["rank", "attempt", "step", "duration_ns"];
 
@@ -56,71 +53,66 @@ pub fn encode(table: Table, mut parts: Vec<Part>) -> Result<EncodedFile> {
     Ok(EncodedFile { table, rows, bytes: bytes.into() })
 }
 
+type RowGroup<'a> = Vec<(&'a Part, Stretch)>;
+
+fn row_groups(parts: &[Part]) -> std::result::Result<Vec<RowGroup<'_>>, ArrowError> {
+    let (mut groups, mut room) = (Vec::<RowGroup<'_>>::new(), 0);
+    for process in parts.chunk_by(|one, other| one.order() == other.order()) {
+        for stretch in in_time_order(&process.iter().map(|part| &part.rows).collect::<Vec<_>>())? {
+            let mut start = 0;
+            while start < stretch.rows() {
+                if room == 0 {
+                    groups.push(Vec::new());
+                    room = ROW_GROUP_ROWS;
+                }
+                let (rows, last) = (room.min(stretch.rows() - start).min(WRITE_ROWS), groups.len() - 1);
+                groups[last].push((&process[0], stretch.slice(start, rows)));
+                (start, room) = (start + rows, room - rows);
+            }
+        }
+    }
+    Ok(groups)
+}
+
+fn stored_column(at: usize, owner: &Part, stretch: &Stretch) -> std::result::Result<ArrayRef, ArrowError> {
+    let rows = stretch.rows();
+    Ok(match at {
+        0 => constant_text(&owner.process.to_string(), rows),
+        1 => Arc::new(
+            owner.rank.map_or_else(|| Int32Array::new_null(rows), |rank| Int32Array::from_value(rank, rows)),
+        ),
+        2 => Arc::new(Int32Array::from_value(owner.attempt, rows)),
+        _ => stretch.column(at - OWNER_COLUMNS.len())?,
+    })
+}
+
+/// A column at a time, so that it is encoded and compressed while it is in the processor's cache.
 fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetError> {
     let schema = table.stored_schema();
     // Without Arrow's own schema in the file, readers see dictionaries as plain strings.
     let options = ArrowWriterOptions::new().with_properties(properties(table)).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?;
-    for process in parts.chunk_by(|one, other| one.order() == other.order()) {
-        for batch in in_time_order(process)? {
-            let (owner, rows) = (&process[0], batch.num_rows());
-            let mut columns: Vec<ArrayRef> = vec![
-                constant_text(&owner.process.to_string(), rows),
-                Arc::new(
-                    owner.rank.map_or(Int32Array::new_null(rows), |rank| Int32Array::from_value(rank, rows)),
-                ),
-                Arc::new(Int32Array::from_value(owner.attempt, rows)),
-            ];
-            columns.extend_from_slice(batch.columns());
-            writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
+    let (mut file, factory) =
+        ArrowWriter::try_new_with_options(Vec::new(), schema.clone(), options)?.into_serialized_writer()?;
+    for (number, group) in row_groups(parts)?.into_iter().enumerate() {
+        let mut row_group = file.next_row_group()?;
+        for (at, (field, mut column)) in
+            schema.fields().iter().zip(factory.create_column_writers(number)?).enumerate()
+        {
+            for (owner, stretch) in &group {
+                compute_leaves(field, &stored_column(at, owner, stretch)?)?
+                    .iter()
+                    .try_for_each(|leaf| column.write(leaf))?;
+            }
+            column.close()?.append_to_row_group(&mut row_group)?;
         }
+        row_group.close()?;
     }
-    writer.into_inner()
-}
-
-/// Rows with no time come last.
-fn in_time_order(parts: &[Part]) -> std::result::Result<Vec<RecordBatch>, ArrowError> {
-    let mut keys: Vec<(i64, u32)> = Vec::with_capacity(parts.iter().map(|part| part.rows.num_rows()).sum());
-    for part in parts {
-        let times = part.rows.column(0).as_primitive::<Int64Type>().iter();
-        keys.extend(times.map(|time| time.unwrap_or(i64::MAX)).zip(keys.len() as u32..));
-    }
-    if keys.is_sorted() {
-        return Ok(parts.iter().map(|part| part.rows.clone()).collect());
-    }
-    sort_nearly_sorted(&mut keys);
-    let order = UInt32Array::from_iter_values(keys.into_iter().map(|(_, row)| row));
-    let reorder = |at: usize| {
-        let pieces: Vec<&dyn Array> = parts.iter().map(|part| part.rows.column(at).as_ref()).collect();
-        let column = concat(&pieces)?;
-        if column.null_count() == column.len() { Ok(column) } else { take(&column, &order, None) }
-    };
-    let columns = (0..parts[0].rows.num_columns()).map(reorder).collect::<std::result::Result<_, _>>()?;
-    Ok(vec![RecordBatch::try_new(parts[0].rows.schema(), columns)?])
-}
-
-/// Rows come in the order of their ends, so most are only a few places out. Insertion sort is several
-/// times faster on those, and gives way to the general sort if it has to move too much.
-fn sort_nearly_sorted(keys: &mut [(i64, u32)]) {
-    let mut moves_left = 8 * keys.len();
-    for next in 1..keys.len() {
-        let (key, mut at) = (keys[next], next);
-        while at > 0 && keys[at - 1].0 > key.0 {
-            keys[at] = keys[at - 1];
-            at -= 1;
-        }
-        keys[at] = key;
-        match moves_left.checked_sub(next - at) {
-            Some(left) => moves_left = left,
-            None => return keys.sort_by_key(|&(time, _)| time),
-        }
-    }
+    file.into_inner()
 }
 
 fn properties(table: Table) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
         .set_data_page_row_count_limit(ROW_GROUP_ROWS)
         .set_write_batch_size(WRITE_ROWS)
         .set_statistics_enabled(EnabledStatistics::None);
@@ -158,18 +150,6 @@ mod tests {
             rows.push(&RangeRow { start_ns, name: &format!("{rank:?} {start_ns:?}"), ..RangeRow::default() });
         }
         Part { process: Uuid::nil(), rank, attempt: 0, rows: rows.finish().next().unwrap().1 }
-    }
-
-    #[test]
-    fn sorting_is_stable_however_far_rows_are_out() {
-        for spread in [1, 5, 10_000] {
-            let mut keys: Vec<_> =
-                (0..2000u32).map(|row| (i64::from(row / 2 + row * 7919 % spread), row)).collect();
-            let mut expected = keys.clone();
-            expected.sort();
-            sort_nearly_sorted(&mut keys);
-            assert_eq!(keys, expected);
-        }
     }
 
     #[test]

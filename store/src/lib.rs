@@ -5,6 +5,7 @@ mod error;
 mod file;
 mod layout;
 mod ledger;
+mod order;
 mod scan;
 mod store;
 

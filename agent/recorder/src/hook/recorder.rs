@@ -115,7 +115,7 @@ impl Recorder {
     }
 
     pub(super) fn abandon_held(&self, slot: Held<'_>, loss: Loss) {
-        self.swap_long_name(slot.index, None);
+        self.swap_long_name(slot.index(), None);
         self.count_loss(slot.contents().0.source(), loss, 1);
         slot.free();
     }

@@ -131,7 +131,7 @@ impl Writer {
     }
 
     /// The id of a word from a small vocabulary; 0 for none.
-    #[inline]
+    #[inline(always)]
     pub fn term(&self, text: Option<&[u8]>) -> u32 {
         text.and_then(|text| self.recorder.interner.term(self.names, cut(text).0)).map_or(0, NameId::get)
     }
@@ -145,14 +145,19 @@ impl Writer {
             record::write(place, head, body, inline);
             return appender.commit(words);
         }
-        self.append_slowly(head, body, inline);
+        self.append_slowly(head, *body, inline);
     }
 
     #[cold]
-    fn append_slowly<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) {
+    fn append_slowly<B: Body>(&mut self, head: Head, body: B, inline: &[u8]) {
         let (recorder, chunks, words) = (self.recorder, self.chunks, record::words_for::<B>(inline));
         let append_to = |appender: &mut Appender<'static>| {
-            record::write(appender.reserve(&recorder.pool, chunks, words, B::ESSENTIAL)?, head, body, inline);
+            record::write(
+                appender.reserve(&recorder.pool, chunks, words, B::ESSENTIAL)?,
+                head,
+                &body,
+                inline,
+            );
             appender.commit(words);
             Some(())
         };
@@ -241,7 +246,7 @@ impl Writer {
         }
         let (head, inline) = self.head(kind, name);
         if inline.len() > INLINE_BYTES {
-            recorder.swap_long_name(slot.index, Some(inline));
+            recorder.swap_long_name(slot.index(), Some(inline));
         }
         slot.open(if pushed { head.pushed() } else { head }, self.span_from_now(domain), inline);
         Some(slot)
@@ -250,7 +255,7 @@ impl Writer {
     fn claim_slot(&mut self) -> Option<Held<'static>> {
         let slot = self.slots.claim(self.slot_hint);
         match &slot {
-            Some(slot) => self.slot_hint = slot.index + 1,
+            Some(slot) => self.slot_hint = slot.index() + 1,
             None => self.recorder.count_loss(self.source, Loss::TooManyOpen, 1),
         }
         slot
@@ -265,12 +270,12 @@ impl Writer {
         }
         match head.inline_bytes() {
             0 => self.append(head, &body, &[]),
-            _ => self.append_with_own_name(&slot, head, &body),
+            _ => self.append_with_own_name(slot.index(), slot.inline_name(), head, body),
         }
         if self.spare_slots.len() < SPARE_SLOTS && self.appender.is_some() {
             self.spare_slots.push(slot.renew());
         } else {
-            self.slot_hint = slot.index;
+            self.slot_hint = slot.index();
             slot.free();
         }
         if head.kind() == SpanKind::Step {
@@ -280,10 +285,10 @@ impl Writer {
     }
 
     #[cold]
-    fn append_with_own_name(&mut self, slot: &Held<'_>, head: Head, body: &SpanBody) {
+    fn append_with_own_name(&mut self, slot: usize, start: [u8; INLINE_BYTES], head: Head, body: SpanBody) {
         match head.inline_bytes() {
-            length @ ..=INLINE_BYTES => self.append(head, body, &slot.inline_name()[..length]),
-            _ => self.append(head, body, &self.recorder.swap_long_name(slot.index, None).unwrap_or_default()),
+            length @ ..=INLINE_BYTES => self.append(head, &body, &start[..length]),
+            _ => self.append(head, &body, &self.recorder.swap_long_name(slot, None).unwrap_or_default()),
         }
     }
 

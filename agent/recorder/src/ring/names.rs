@@ -35,7 +35,6 @@ impl Interner {
     }
 
     /// A word of a small vocabulary, such as a domain or a function, which has no other way in.
-    #[inline]
     pub fn term(&self, arena: &[AtomicU64], text: &[u8]) -> Option<NameId> {
         self.intern(arena, text, arena.len())
     }

@@ -43,8 +43,8 @@ pub struct Slots<'a>(pub(super) &'a [[AtomicU64; SLOT_WORDS]]);
 /// A slot that one thread has to itself.
 pub struct Held<'a> {
     slot: &'a [AtomicU64; SLOT_WORDS],
-    generation: u64,
-    pub index: usize,
+    /// The generation and the index, as in a `Span`. One word keeps this in registers.
+    handle: u64,
 }
 
 pub struct OpenSpan {
@@ -73,7 +73,7 @@ impl<'a> Slots<'a> {
             let word = slot[0].load(Relaxed);
             let won =
                 word & STATE == FREE && slot[0].compare_exchange(word, word | HELD, Acquire, Relaxed).is_ok();
-            won.then_some(Held { slot, generation: word, index })
+            won.then_some(Held { slot, handle: word | index as u64 })
         })
     }
 
@@ -82,7 +82,7 @@ impl<'a> Slots<'a> {
         let index = span.index();
         let (slot, generation) = (self.0.get(index)?, span.0.get() - index as u64);
         slot[0].compare_exchange(generation | OPEN, generation | HELD, Acquire, Relaxed).ok()?;
-        Some(Held { slot, generation, index })
+        Some(Held { slot, handle: span.0.get() })
     }
 
     pub fn open_spans(self) -> Vec<OpenSpan> {
@@ -109,6 +109,16 @@ fn inline_name(slot: &[AtomicU64; SLOT_WORDS], head: Head) -> Vec<u8> {
 }
 
 impl Held<'_> {
+    #[inline]
+    pub fn index(&self) -> usize {
+        (self.handle % GENERATION) as usize
+    }
+
+    #[inline]
+    fn set_state(&self, state: u64) {
+        self.slot[0].store(self.handle & !(GENERATION - 1) | state, Release);
+    }
+
     /// Keeps only the first `INLINE_BYTES` of `inline`, though the head states its whole length.
     #[inline(always)]
     pub fn open(&self, head: Head, body: SpanBody, inline: &[u8]) {
@@ -121,19 +131,19 @@ impl Held<'_> {
         if !inline.is_empty() {
             store_words(&self.slot[INLINE_START..], words_of(inline));
         }
-        self.slot[0].store(self.generation | OPEN, Release);
+        self.set_state(OPEN);
     }
 
     /// Lets any thread end the open span.
     #[inline]
     pub fn share(self) -> Option<Span> {
-        NonZeroU64::new(self.generation | self.index as u64).map(Span)
+        NonZeroU64::new(self.handle).map(Span)
     }
 
     /// Hides an open span that was never shared.
     #[inline]
     pub fn withdraw(&self) {
-        self.slot[0].store(self.generation | HELD, Relaxed);
+        self.set_state(HELD);
     }
 
     #[inline]
@@ -150,12 +160,11 @@ impl Held<'_> {
     /// Keeps the slot for another span.
     #[inline]
     pub fn renew(self) -> Self {
-        Self { generation: self.generation.wrapping_add(GENERATION), ..self }
+        Self { handle: self.handle.wrapping_add(GENERATION), ..self }
     }
 
     #[inline]
     pub fn free(self) {
-        let Self { slot, generation, .. } = self.renew();
-        slot[0].store(generation, Release);
+        self.renew().set_state(FREE);
     }
 }
