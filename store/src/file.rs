@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, Int32Array, RecordBatch};
-use arrow_schema::ArrowError;
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int32Type, Int64Type};
+use arrow_array::{ArrayRef, ArrowPrimitiveType, Int32Array, RecordBatch};
+use arrow_schema::{ArrowError, DataType};
 use bytes::Bytes;
 use gputrace_schema::{OWNER_COLUMNS, Table, constant_text};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowWriterOptions, compute_leaves};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
+use parquet::data_type as parquet_types;
 use parquet::errors::ParquetError;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedRowGroupWriter;
 use uuid::Uuid;
 
 use crate::Result;
@@ -98,23 +102,60 @@ fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetEr
         for (at, (field, mut column)) in
             schema.fields().iter().zip(factory.create_column_writers(number)?).enumerate()
         {
-            for (owner, stretch) in &group {
-                compute_leaves(field, &stored_column(at, owner, stretch)?)?
-                    .iter()
-                    .try_for_each(|leaf| column.write(leaf))?;
+            let pieces = group.iter().map(|(owner, stretch)| stored_column(at, owner, stretch));
+            match field.data_type() {
+                DataType::Int32 => {
+                    write_numbers::<Int32Type, parquet_types::Int32Type>(&mut row_group, pieces)?
+                }
+                DataType::Int64 => {
+                    write_numbers::<Int64Type, parquet_types::Int64Type>(&mut row_group, pieces)?
+                }
+                _ => {
+                    for piece in pieces {
+                        compute_leaves(field, &piece?)?.iter().try_for_each(|leaf| column.write(leaf))?;
+                    }
+                    column.close()?.append_to_row_group(&mut row_group)?;
+                }
             }
-            column.close()?.append_to_row_group(&mut row_group)?;
         }
         row_group.close()?;
     }
     file.into_inner()
 }
 
+/// In one call, and past Arrow's writer, which lists and gathers the valid rows even if all are.
+fn write_numbers<A: ArrowPrimitiveType, P: parquet_types::DataType<T = A::Native>>(
+    row_group: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
+    pieces: impl Iterator<Item = std::result::Result<ArrayRef, ArrowError>>,
+) -> std::result::Result<(), ParquetError> {
+    let (mut values, mut defined) = (Vec::with_capacity(ROW_GROUP_ROWS), Vec::with_capacity(ROW_GROUP_ROWS));
+    for piece in pieces {
+        let piece = piece?;
+        let numbers = piece.as_primitive::<A>();
+        match piece.null_count() {
+            0 => {
+                values.extend_from_slice(numbers.values());
+                defined.resize(defined.len() + piece.len(), 1);
+            }
+            nulls if nulls == piece.len() => defined.resize(defined.len() + nulls, 0),
+            _ => {
+                values.extend(numbers.iter().flatten());
+                defined.extend(numbers.iter().map(|number| i16::from(number.is_some())));
+            }
+        }
+    }
+    let mut column = row_group.next_column()?.ok_or(ParquetError::General("the schema ends early".into()))?;
+    let writer = column.typed::<P>();
+    let is_nullable = writer.get_descriptor().max_def_level() > 0;
+    writer.write_batch(&values, is_nullable.then_some(&defined), None)?;
+    column.close()
+}
+
 fn properties(table: Table) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_data_page_row_count_limit(ROW_GROUP_ROWS)
-        .set_write_batch_size(WRITE_ROWS)
+        .set_write_batch_size(ROW_GROUP_ROWS)
         .set_statistics_enabled(EnabledStatistics::None);
     for (at, field) in table.stored_schema().fields().iter().enumerate() {
         let name = field.name().as_str();
@@ -138,7 +179,6 @@ fn properties(table: Table) -> WriterProperties {
 
 #[cfg(test)]
 mod tests {
-    use arrow_schema::DataType;
     use gputrace_schema::{RangeRow, Row, Rows, owners};
     use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -150,6 +190,23 @@ mod tests {
             rows.push(&RangeRow { start_ns, name: &format!("{rank:?} {start_ns:?}"), ..RangeRow::default() });
         }
         Part { process: Uuid::nil(), rank, attempt: 0, rows: rows.finish().next().unwrap().1 }
+    }
+
+    #[test]
+    fn rows_cross_the_edges_of_row_groups_in_order() {
+        let count = ROW_GROUP_ROWS as i64 + 1000;
+        let (rising, falling): (Vec<_>, Vec<_>) =
+            (0..count).map(|at| (Some(at), Some(count - 1 - at))).unzip();
+        let file = encode(Table::Ranges, vec![part(Some(0), &rising), part(Some(1), &falling)]).unwrap();
+        let mut expected = (0..2).flat_map(|rank| (0..count).map(move |at| (Some(rank), Some(at))));
+        for batch in ParquetRecordBatchReader::try_new(file.bytes, 5000).unwrap().map(|batch| batch.unwrap())
+        {
+            for (owner, row) in owners(&batch).unwrap().zip(RangeRow::read(&batch).unwrap()) {
+                assert_eq!(Some((owner.rank, row.start_ns)), expected.next());
+                assert_eq!(row.name, format!("{:?} {:?}", owner.rank, row.start_ns));
+            }
+        }
+        assert_eq!(expected.next(), None);
     }
 
     #[test]
