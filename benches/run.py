@@ -78,6 +78,7 @@ def span_cost(folder: Path) -> Iterator[Figure]:
     with serving(folder / "cost") as aggregator:
         nanoseconds, _ = spans(folder, "cost", COST_ROUNDS, aggregator.address)
     yield Figure("Recording a span (NVTX push and pop)", nanoseconds, "ns", at_most=100)
+    yield Figure("  against a bare loop", nanoseconds / spans(folder, "bare", COST_ROUNDS // 2)[0], "times")
     yield Figure("  spans not stored", COST_ROUNDS * 10_000 + 1 - aggregator.count("ranges"), "", at_most=0)
 
 

@@ -33,16 +33,27 @@ static double median(double *values, long count) {
 }
 
 // Nanoseconds a span. The pauses let the ring drain, since a dropped span would cost less.
-static double cost(long rounds) {
+static double time_rounds(void (*work)(long), long rounds) {
     double *times = calloc(rounds, sizeof *times);
-    record(1);
+    work(1);
     for (long round = 0; round < rounds; round++) {
         double start = now_ns();
-        record(10000);
+        work(10000);
         times[round] = (now_ns() - start) / 10000;
         usleep(40000);
     }
     return median(times, rounds);
+}
+
+// The floor: two readings of the counter and a 48-byte store, into as much memory as a ring has.
+static void record_bare(long count) {
+    static volatile unsigned long ring[(4 << 20) / 48][6];
+    static unsigned long next;
+    for (; count > 0; count--, next = (next + 1) % (sizeof ring / sizeof *ring)) {
+        ring[next][0] = __builtin_ia32_rdtsc();
+        ring[next][1] = ring[next][2] = ring[next][3] = ring[next][4] = count;
+        ring[next][5] = __builtin_ia32_rdtsc();
+    }
 }
 
 // Records 1,010 spans every millisecond, and gives the rate that it reached.
@@ -78,9 +89,12 @@ static long peak_kib(void) {
 }
 
 int main(int count, char **words) {
-    if (count != 3) return fputs("usage: spans cost|sustain|start-up COUNT\n", stderr), 2;
-    double (*measure)(long) = !strcmp(words[1], "cost") ? cost : !strcmp(words[1], "sustain") ? sustain : start_up;
-    double result = measure(atol(words[2]));
+    if (count != 3) return fputs("usage: spans cost|bare|sustain|start-up COUNT\n", stderr), 2;
+    long size = atol(words[2]);
+    double result = !strcmp(words[1], "cost")      ? time_rounds(record, size)
+                    : !strcmp(words[1], "bare")    ? time_rounds(record_bare, size)
+                    : !strcmp(words[1], "sustain") ? sustain(size)
+                                                   : start_up(size);
     printf("%f %ld\n", result, peak_kib());
     return 0;
 }

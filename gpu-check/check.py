@@ -78,7 +78,7 @@ def name_differences(ours: Counter[str], theirs: Counter[str]) -> dict[str, int]
 
 def against_the_profiler(run: Run, profile: Row) -> Iterator[Claim]:
     kernels = run.measured("kernels")
-    ours, theirs = Counter(kernel["name"] for kernel in kernels), Counter(profile.get("names", []))
+    ours, theirs = Counter(kernel["name"] for kernel in kernels), Counter[str](profile.get("names", []))
     differences = {name[:100]: count for name, count in name_differences(ours, theirs).items()}
     evidence = differences or f"{len(kernels)} kernels of {len(ours)} names"
     yield Claim("Kernel names and counts match torch.profiler", bool(kernels) and not differences, evidence)

@@ -8,7 +8,6 @@ import sys
 import duckdb
 import polars
 import pytest
-
 from harness import GPUTRACE, ROOT, agent, await_pause, eventually, finish, query, stop
 
 
@@ -46,7 +45,9 @@ print("again" if signal.sigtimedwait([signal.SIGTERM], 1) else "once")
 def test_run_says_how_to_send_the_rows_of_a_process_that_outlives_it(site, script):
     site.store = site.folder / "it's here"
     daemon = f"{script} range x pause 0 <&3 >fifo 2>&1 & read line <fifo"
-    process = site.start(GPUTRACE, "run", "--store", site.store, "--job", "j", "sh", "-c", f"mkfifo fifo; exec 3<&0; {daemon}")
+    process = site.start(
+        GPUTRACE, "run", "--store", site.store, "--job", "j", "sh", "-c", f"mkfifo fifo; exec 3<&0; {daemon}"
+    )
     process.wait(60)
     [advice] = finish(process, stdin="\n").stderr.splitlines()
     site.call(script, "range", "other job", env=agent(site.reserve_port()))
@@ -180,7 +181,10 @@ def test_bad_settings_get_a_line_each_and_the_job_runs_on(site, script):
 
 def test_a_source_that_is_wanted_and_missing_is_a_gap(site, script):
     site.run(script, "range", "x", env={"GPUTRACE_RECORD": "+ops", "CUDA_INJECTION64_PATH": "/opt/other.so"})
-    assert site.query("SELECT source, reason FROM gaps ORDER BY ALL") == [("cupti", "unavailable"), ("ops", "unavailable")]
+    assert site.query("SELECT source, reason FROM gaps ORDER BY ALL") == [
+        ("cupti", "unavailable"),
+        ("ops", "unavailable"),
+    ]
 
 
 def test_steps_are_kept_when_ranges_are_not(site, script):

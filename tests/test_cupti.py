@@ -8,7 +8,6 @@ import sys
 import time
 
 import pytest
-
 from harness import agent, await_pause, finish
 from toolchain import TESTS, compile_c, nvidia
 
@@ -85,7 +84,9 @@ def test_every_field_is_read_from_the_right_place(site, standin_for, release):
     ]
     pid = site.value("SELECT pid FROM processes")
     assert site.query("SELECT DISTINCT thread, duration_ns, step FROM calls") == [(pid, 500, 0)]
-    after_launch = "SELECT k.start_ns - c.start_ns FROM kernels k JOIN calls c USING (correlation) WHERE correlation = 1"
+    after_launch = (
+        "SELECT k.start_ns - c.start_ns FROM kernels k JOIN calls c USING (correlation) WHERE correlation = 1"
+    )
     assert site.value(after_launch) == 1000
     assert site.query("SELECT device, vendor, name, uuid, memory_bytes, architecture, compute_units FROM devices") == [
         (1, "nvidia", "Stand-in H100", "GPU-a0a1a2a3-a4a5-a6a7-a8a9-aaabacadaeaf", 80 << 30, "sm_90", 132)
@@ -150,7 +151,11 @@ def test_the_real_library_with_no_gpu_is_a_gap(site, release):
 
 @pytest.mark.parametrize(
     ("release", "runtime", "cupti"),
-    [("13.0", "cu13/lib", "cu13/lib"), ("12.9", "cuda_runtime/lib", "cuda_cupti/lib"), ("12.9", "lib64", "extras/CUPTI/lib64")],
+    [
+        ("13.0", "cu13/lib", "cu13/lib"),
+        ("12.9", "cuda_runtime/lib", "cuda_cupti/lib"),
+        ("12.9", "lib64", "extras/CUPTI/lib64"),
+    ],
 )
 def test_it_finds_the_library_beside_the_runtime(site, standin_for, release, runtime, cupti):
     for folder in (runtime, cupti):
@@ -191,7 +196,9 @@ def test_a_flush_that_hangs_does_not_hold_up_the_exit(site, standin):
 def test_many_buffers_are_each_read_once(site, standin):
     play(site, standin, "burst")
     assert site.query("SELECT * FROM gaps") == []
-    assert site.query("SELECT count(*), count(DISTINCT correlation), max(flags) FROM kernels") == [(200_000, 200_000, 0)]
+    assert site.query("SELECT count(*), count(DISTINCT correlation), max(flags) FROM kernels") == [
+        (200_000, 200_000, 0)
+    ]
     assert site.value("SELECT count(DISTINCT correlation) FROM calls WHERE kernel = 'burst'") == 200_000
 
 
@@ -223,4 +230,7 @@ def test_kernels_reported_late_are_summed_in_the_window_that_they_ran_in(site, s
 )
 def test_settings_choose_what_is_kept(site, standin_for, variables, counts):
     play(site, standin_for("13.0"), "fields", **variables)
-    assert tuple(site.value(f"SELECT count(*) FROM {table}") for table in ("kernels", "copies", "calls", "devices")) == counts
+    assert (
+        tuple(site.value(f"SELECT count(*) FROM {table}") for table in ("kernels", "copies", "calls", "devices"))
+        == counts
+    )

@@ -7,7 +7,6 @@ import signal
 import time
 
 import pytest
-
 from harness import agent, await_pause, eventually, finish, proceed, stop
 
 
@@ -71,7 +70,10 @@ def test_the_next_agent_ships_leftovers_but_only_to_their_own_collector(site, sc
     site.call(script, "range", "0", env=agent(port, 0))
     assert site.query("SELECT rank, state FROM processes ORDER BY ALL") == [(0, "exited"), (1, "exited")]
 
-    assert site.gputrace("recover", env={"GPUTRACE_COLLECTOR": f"127.0.0.1:{port}"}).stdout == "recovered 1 process of job job\n"
+    assert (
+        site.gputrace("recover", env={"GPUTRACE_COLLECTOR": f"127.0.0.1:{port}"}).stdout
+        == "recovered 1 process of job job\n"
+    )
     assert_numbered_once(site, 500, "rank = 1")
     assert_numbered_once(site, 500, "rank = 2")
     assert site.recover().stdout == "nothing to recover\n"
@@ -177,7 +179,9 @@ def test_a_damaged_spool_file_is_counted_as_lost(site, script):
     site.recover()
     stored = site.value("SELECT count(*) FROM ranges")
     # The batch may have held a heartbeat too.
-    assert 0 < 100_000 - stored <= site.value("SELECT sum(count) FROM gaps WHERE source = 'delivery'") < 100_005 - stored
+    assert (
+        0 < 100_000 - stored <= site.value("SELECT sum(count) FROM gaps WHERE source = 'delivery'") < 100_005 - stored
+    )
 
 
 def test_a_ring_that_is_gone_is_reported(site, script):

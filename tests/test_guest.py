@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
 from harness import LIBRARY, agent, await_pause, finish, proceed
 from toolchain import compile_c
 
@@ -37,7 +36,9 @@ def test_dlsym_keeps_its_caller(site, build):
 def test_dlopen_keeps_its_runpath_and_constructors_are_recorded(site):
     (site.folder / "plugins").mkdir()
     compile_c("hazards/dlopen_runpath.c", site.folder / "plugins" / "plugin.so", "-shared", "-fPIC", "-DPLUGIN")
-    program = compile_c("hazards/dlopen_runpath.c", site.folder / "host", "-Wl,--enable-new-dtags,-rpath,$ORIGIN/plugins")
+    program = compile_c(
+        "hazards/dlopen_runpath.c", site.folder / "host", "-Wl,--enable-new-dtags,-rpath,$ORIGIN/plugins"
+    )
     assert same_with_and_without(site, program).stdout == "loaded\n"
     assert names(site) == ["in a constructor", "in a destructor"]
 
@@ -103,7 +104,9 @@ def test_a_shell_is_unchanged_and_passes_the_agent_on(site, script, shell):
 
 
 def test_it_sleeps_until_the_first_event(site, script):
-    process = site.start(script, "status", "Threads", "pause", 0, "range", "x", "pause", 0, env=agent(site.reserve_port()))
+    process = site.start(
+        script, "status", "Threads", "pause", 0, "range", "x", "pause", 0, env=agent(site.reserve_port())
+    )
     assert process.stdout.readline() == "1\n"
     await_pause(process)
     assert not site.rings.exists()
@@ -133,8 +136,13 @@ def test_workers_do_not_inherit_their_tasks_rank(site, build):
 
 
 def test_a_parent_that_only_starts_the_ranks_gives_up_its_tasks_rank(site, script):
-    start = f"[{str(script)!r}, 'steps', '1'], env={{**os.environ, 'RANK': rank, 'LOCAL_RANK': rank, 'WORLD_SIZE': '2'}}"
-    program = f"import nvtx, os, subprocess as s; nvtx.mark('parent'); [p.wait() for p in [s.Popen({start}) for rank in '01']]"
+    program = f"""
+import nvtx, os, subprocess
+nvtx.mark("parent")
+ranks = [dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2") for rank in "01"]
+for process in [subprocess.Popen([{str(script)!r}, "steps", "1"], env=rank) for rank in ranks]:
+    process.wait()
+"""
     task = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}
     site.run(sys.executable, "-c", program, env=task)
     assert site.query("SELECT rank, role, attempt FROM processes ORDER BY ALL") == [
@@ -172,7 +180,10 @@ def test_other_threads_do_not_run_on_after_the_destructors(site, build, exit_fro
 
 def test_idle_threads_do_not_starve_a_busy_one(site, build):
     site.run(build("hazards/idle_threads.c"), env={"GPUTRACE_RING_SIZE": "1MiB"})
-    assert site.query("SELECT name, count(*) FROM ranges GROUP BY ALL ORDER BY ALL") == [("busy", 20_000), ("idle", 300)]
+    assert site.query("SELECT name, count(*) FROM ranges GROUP BY ALL ORDER BY ALL") == [
+        ("busy", 20_000),
+        ("idle", 300),
+    ]
 
 
 def test_events_from_a_signal_handler_are_recorded_or_counted(site, build):

@@ -2,7 +2,6 @@ import json
 import sys
 
 import pytest
-
 from harness import GPUTRACE, ROOT, agent, eventually, finish
 
 KUBERNETES = {"KUBERNETES_SERVICE_HOST": "set", "POD_NAMESPACE": "team"}
@@ -27,7 +26,10 @@ MASTER = "MASTER_ADDR=head{j} MASTER_PORT=29500"
 LAUNCHERS = {
     "torchrun": ("torchrun", f"{TORCHRUN} TORCHELASTIC_RUN_ID=run{{j}} MASTER_ADDR=head"),
     "torchrun with no id": ("torchrun", f"{TORCHRUN} TORCHELASTIC_RUN_ID=none {MASTER}"),
-    "torchrun under srun": ("torchrun", f"{TORCHRUN} TORCHELASTIC_RUN_ID=none SLURM_JOB_ID={{j}} SLURM_STEP_ID={{r}} SLURM_PROCID=0"),
+    "torchrun under srun": (
+        "torchrun",
+        f"{TORCHRUN} TORCHELASTIC_RUN_ID=none SLURM_JOB_ID={{j}} SLURM_STEP_ID={{r}} SLURM_PROCID=0",
+    ),
     "deepspeed": ("deepspeed", f"RANK={{r}} LOCAL_RANK=0 WORLD_SIZE=4 CROSS_RANK={{r}} {MASTER}"),
     "lightning": ("lightning", f"LOCAL_RANK={{r}} NODE_RANK=0 WORLD_SIZE=4 {MASTER}"),
     "srun": ("slurm", "SLURM_JOB_ID={j} SLURM_STEP_ID=0 SLURM_PROCID={r} SLURM_STEP_NUM_TASKS=4 SLURMD_NODENAME=n{r}"),
@@ -39,13 +41,19 @@ LAUNCHERS = {
     "pals under pbs": ("pals", "PALS_RANKID={r} PBS_JOBID={j}[1].head"),
     "flux": ("flux", "FLUX_TASK_RANK={r} FLUX_JOB_SIZE=4 FLUX_JOB_ID=ƒabc{j}"),
     "jsrun": ("jsrun", "JSM_NAMESPACE_RANK={r} JSM_NAMESPACE_SIZE=4 LSB_JOBID={j}"),
-    "horovod": ("horovod", "HOROVOD_RANK={r} HOROVOD_SIZE=4 HOROVOD_GLOO_RENDEZVOUS_ADDR=head HOROVOD_GLOO_RENDEZVOUS_PORT={j}"),
+    "horovod": (
+        "horovod",
+        "HOROVOD_RANK={r} HOROVOD_SIZE=4 HOROVOD_GLOO_RENDEZVOUS_ADDR=head HOROVOD_GLOO_RENDEZVOUS_PORT={j}",
+    ),
     "ray": ("ray", "RANK={r} LOCAL_RANK=0 WORLD_SIZE=4 NODE_RANK={r} RAY_JOB_ID=0{j}000000"),
     "paddle": ("paddle", "PADDLE_TRAINER_ID={r} PADDLE_TRAINERS_NUM=4 PADDLE_JOB_ID=default PADDLE_MASTER=head:{j}"),
     "msrun": ("msrun", "MS_ROLE=MS_WORKER MS_NODE_ID={r} MS_WORKER_NUM=4 MS_SCHED_HOST=head MS_SCHED_PORT={j}"),
     "rank table": ("rank_table", "RANK_ID={r} RANK_SIZE=4 RANK_TABLE_FILE=/tables/{j}.json"),
     "xllm": ("xllm", "xllm --node_rank {r} --nnodes=4 --master_node_addr=head:{j}"),
-    "tensorflow": ("tf_config", 'TF_CONFIG={{"cluster":{{"worker":["a:{j}","b:1","c:1","d:1"]}},"task":{{"type":"worker","index":{r}}}}}'),
+    "tensorflow": (
+        "tf_config",
+        'TF_CONFIG={{"cluster":{{"worker":["a:{j}","b:1","c:1","d:1"]}},"task":{{"type":"worker","index":{r}}}}}',
+    ),
     "kubeflow": ("env", f"RANK={{r}} WORLD_SIZE=4 PET_NODE_RANK={{r}} {MASTER}"),
     # These number pods, so they give a job and no rank.
     "indexed job": (None, "JOB_COMPLETION_INDEX={r} HOSTNAME=train{j}-{r}"),
@@ -104,10 +112,13 @@ def test_a_launcher_and_a_batch_script_have_no_rank(site):
 
 def test_the_text_form_and_bad_overrides(site):
     result = site.gputrace("identify", env={"RANK": 2, "GPUTRACE_RANK": "two", "GPUTRACE_JOB": "../x"})
-    assert dict(line.split(maxsplit=1) for line in result.stdout.splitlines()).items() >= {
-        "rank": "2",
-        "world_size": "unknown",
-    }.items()
+    assert (
+        dict(line.split(maxsplit=1) for line in result.stdout.splitlines()).items()
+        >= {
+            "rank": "2",
+            "world_size": "unknown",
+        }.items()
+    )
     assert [line.split()[1][:12] for line in result.stderr.splitlines()] == ["GPUTRACE_JOB", "GPUTRACE_RAN"]
 
 
@@ -149,7 +160,9 @@ def test_views_give_early_rows_the_latest_rank(site, script):
 def test_a_program_that_a_rank_starts_is_its_helper(site, script):
     program = f"import nvtx, subprocess; nvtx.mark('rank'); subprocess.run([{str(script)!r}, 'range', 'child'])"
     site.run(sys.executable, "-c", program, env={"RANK": 1, "LOCAL_RANK": 1})
-    assert site.query("SELECT r.name, r.rank, role, r.attempt FROM ranges r JOIN processes USING (process) ORDER BY ALL") == [
+    assert site.query(
+        "SELECT r.name, r.rank, role, r.attempt FROM ranges r JOIN processes USING (process) ORDER BY ALL"
+    ) == [
         ("child", None, "helper", 0),
         ("rank", 1, "rank", 0),
     ]

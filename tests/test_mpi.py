@@ -2,7 +2,6 @@ import os
 
 import polars
 import pytest
-
 from harness import agent, stop
 from toolchain import APART
 

@@ -25,7 +25,16 @@ def test_every_form_is_recorded(site, build):
         ("user", "io", "start in io"),
     ]
     by_end = [name for (name,) in site.query("SELECT name FROM ranges ORDER BY start_ns + duration_ns")]
-    assert by_end[5:] == ["inner", "middle", "outer", "registered", "start a", "start w", "start in io", "ended elsewhere"]
+    assert by_end[5:] == [
+        "inner",
+        "middle",
+        "outer",
+        "registered",
+        "start a",
+        "start w",
+        "start in io",
+        "ended elsewhere",
+    ]
     assert site.query("SELECT DISTINCT thread FROM ranges") == site.query("SELECT pid FROM processes")
     assert before < site.value("SELECT min(start_ns) FROM ranges") < time.time_ns()
     assert site.query("SELECT source, count, detail LIKE '%never popped%' FROM gaps") == [("nvtx", 1, True)]
@@ -80,7 +89,9 @@ def test_ranges_that_never_end_do_not_crowd_out_the_rest(site, script):
 
 def test_summary_windows_close_at_a_step_and_add_up(site, script):
     site.run(script, "steps", 58)
-    windows = site.query("SELECT start_ns, duration_ns, first_step, last_step, count FROM summaries WHERE name = 'work'")
+    windows = site.query(
+        "SELECT start_ns, duration_ns, first_step, last_step, count FROM summaries WHERE name = 'work'"
+    )
     (start, duration, first, last, count), later = min(windows), sorted(windows)[1:]
     assert 5e9 <= duration < 10e9
     assert (first, count, later[0][0], later[0][2]) == (0, last + 1, start + duration, last + 1)

@@ -6,7 +6,6 @@ import socket
 import time
 
 import pytest
-
 from harness import agent, await_pause, finish
 
 EVENTS = 3_000_000

@@ -6,7 +6,6 @@ import duckdb
 import polars
 import pytest
 import torch
-
 from harness import GPUTRACE, PROGRAMS, eventually, finish
 
 TORCHRUN = [Path(sys.executable).parent / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
@@ -21,7 +20,9 @@ def test_a_ddp_job_is_recorded_once_under_the_right_ranks(site):
     named = site.query("SELECT rank, step, name FROM ranges WHERE name LIKE 'rank %' ORDER BY ALL")
     assert named == [(rank, step, f"rank {rank} step {step}") for rank, step in every_step]
     assert site.query("SELECT rank, step FROM collectives WHERE op = 'all_reduce' ORDER BY ALL") == every_step
-    assert site.query(f"SELECT rank, step FROM ranges WHERE kind = 'data' AND step < {STEPS} ORDER BY ALL") == every_step
+    assert (
+        site.query(f"SELECT rank, step FROM ranges WHERE kind = 'data' AND step < {STEPS} ORDER BY ALL") == every_step
+    )
     assert site.query("SELECT rank FROM collectives WHERE op = 'barrier' ORDER BY ALL") == [(0,), (1,), (2,)]
     assert site.query("SELECT DISTINCT backend, timing, comm, seq, bytes FROM collectives") == [
         ("gloo", "host", None, None, None)

@@ -11,7 +11,6 @@ import grpc
 import pyarrow
 import pytest
 from grpc_tools import protoc
-
 from harness import ROOT, eventually, stop
 
 TEXT = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())

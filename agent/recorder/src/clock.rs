@@ -43,6 +43,11 @@ impl Ticker {
             // SAFETY: every x86-64 processor has the instruction.
             return unsafe { std::arch::x86_64::_rdtsc() };
         }
+        Self::by_system_clock()
+    }
+
+    #[cold]
+    fn by_system_clock() -> u64 {
         monotonic_ns() as u64
     }
 

@@ -91,7 +91,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     });
     runtime.shutdown_background();
     drop(library);
-    status.signal().map(signals::die_by);
+    if let Some(signal) = status.signal() {
+        signals::die_by(signal);
+    }
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }
 

@@ -49,7 +49,9 @@ unsafe extern "C" fn InitializeInjectionNvtx2(
         unsafe {
             if function_table(module, &raw mut table, &raw mut size) != 0 && !table.is_null() {
                 for &(id, handler) in handlers.iter().filter(|&&(id, _)| id < size as usize) {
-                    (*table.add(id)).as_mut().map(|place| *place = handler);
+                    if let Some(place) = (*table.add(id)).as_mut() {
+                        *place = handler;
+                    }
                 }
             }
         }
@@ -138,6 +140,7 @@ extern "C" fn end_in(_: Domain, range: u64) {
     record_if_running(Source::Nvtx, |writer| writer.end(Span(NonZeroU64::new(range)?)));
 }
 
+#[inline(always)]
 extern "C" fn push_in<M: Message>(domain: Domain, message: *const M) -> c_int {
     record(Source::Nvtx, |writer| {
         with_text(message, |name| writer.push(stack_of(domain), name, name_of(domain)))
@@ -145,6 +148,7 @@ extern "C" fn push_in<M: Message>(domain: Domain, message: *const M) -> c_int {
     NO_DEPTH
 }
 
+#[inline(always)]
 extern "C" fn pop_in(domain: Domain) -> c_int {
     record_if_running(Source::Nvtx, |writer| writer.pop(stack_of(domain)));
     NO_DEPTH

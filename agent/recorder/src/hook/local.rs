@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
 use super::process;
@@ -35,7 +35,7 @@ pub fn record<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<
 
 /// For a source's own thread, and for the end of a span, which is no reason to start: a forked child
 /// ends its parent's spans.
-#[inline]
+#[inline(always)]
 pub fn record_if_running<R>(source: Source, work: impl FnOnce(&mut Writer) -> R) -> Option<R> {
     enter(running()?, source, false, work)
 }
@@ -60,7 +60,11 @@ fn enter<R>(
                 Some(writer) if ptr::eq(writer.recorder(), recorder) => writer,
                 _ => adopt(local, recorder),
             };
-            writer.prepare(source);
+            writer.set_source(source);
+            // Only there, since that is where programs call `setenv`, which must not run beside it.
+            if recorder.environment_due.load(Relaxed) && writer.is_main_thread() {
+                recorder.check_environment();
+            }
             work(writer)
         }));
         compiler_fence(SeqCst);

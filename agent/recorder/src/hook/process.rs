@@ -51,6 +51,8 @@ struct Installed {
 }
 
 static INSTALLED: OnceLock<Installed> = OnceLock::new();
+/// Apart from the rest, since every hook starts from it.
+static LIFE: AtomicPtr<Life> = AtomicPtr::new(ptr::null_mut());
 
 /// What the shipping thread cannot safely find out for itself.
 pub(crate) struct Start {
@@ -88,6 +90,7 @@ pub fn install(config: Config, argv: Vec<String>) {
     {
         return;
     }
+    LIFE.store(ptr::from_ref(life).cast_mut(), Release);
     // This library has its own copy of the standard library, so the hook is only ours.
     std::panic::set_hook(Box::new(|_| {}));
     threads::notice_main_thread_end();
@@ -139,7 +142,8 @@ pub fn is_running() -> bool {
 
 #[inline]
 pub(crate) fn life() -> Option<&'static Life> {
-    INSTALLED.get().map(|installed| installed.life)
+    // SAFETY: it is null or came from `new_life`, whose page is never unmapped.
+    unsafe { LIFE.load(Acquire).as_ref() }
 }
 
 impl Life {

@@ -4,7 +4,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::recorder::Recorder;
+use crate::clock::Ticker;
 use crate::loss::{Loss, Source};
+use crate::ring::StepWord;
 use crate::ring::chunks::{Appender, Chunk};
 use crate::ring::names::{self, NameId};
 use crate::ring::record::{
@@ -21,7 +23,9 @@ const RECENT_NAMES: usize = 64;
 
 pub struct Writer {
     recorder: &'static Recorder,
-    /// The ring's parts, looked up once.
+    /// These are the recorder's, looked up once.
+    ticker: Ticker,
+    step: StepWord<'static>,
     names: &'static [AtomicU64],
     slots: Slots<'static>,
     chunks: &'static [Chunk],
@@ -49,6 +53,12 @@ fn cut(name: &[u8]) -> (&[u8], bool) {
     (&name[..end.unwrap_or(MAX_NAME_BYTES)], true)
 }
 
+#[inline(always)]
+fn place_of(name: &[u8]) -> usize {
+    let address = name.as_ptr().addr();
+    (address ^ address >> 6) % RECENT_NAMES
+}
+
 /// It never waits: an appender that is in use is passed over.
 #[cold]
 fn append_to_shared(
@@ -64,6 +74,8 @@ impl Writer {
         let is_private = recorder.private_writers.fetch_update(Relaxed, Relaxed, one_more).is_ok();
         Self {
             recorder,
+            ticker: recorder.ticker,
+            step: recorder.ring.step_word(),
             names: recorder.ring.names(),
             slots: recorder.ring.slots(),
             chunks: recorder.ring.chunks(),
@@ -96,12 +108,12 @@ impl Writer {
     }
 
     #[inline]
-    pub(super) fn prepare(&mut self, source: Source) {
+    pub(super) fn set_source(&mut self, source: Source) {
         self.source = source;
-        // Only there, since that is where programs call `setenv`, which must not run beside it.
-        if self.is_main_thread && self.recorder.environment_due.load(Relaxed) {
-            self.recorder.check_environment();
-        }
+    }
+
+    pub(super) fn is_main_thread(&self) -> bool {
+        self.is_main_thread
     }
 
     #[inline]
@@ -112,21 +124,23 @@ impl Writer {
     /// The head for a name, and the text that has to travel with the record.
     #[inline(always)]
     fn head<'a>(&mut self, kind: SpanKind, name: &'a [u8]) -> (Head, &'a [u8]) {
-        let address = name.as_ptr().addr();
-        let recent = (address ^ address >> 6) % RECENT_NAMES;
-        match self.recent_names[recent] {
-            Some(id) if names::holds(self.names, id, name) => {
-                (Head::new(self.source, kind, Some(id), false), &[])
-            }
-            _ => self.intern(kind, name, recent),
+        match self.recent_name(name) {
+            Some(id) => (Head::new(self.source, kind, Some(id), false), &[]),
+            None => self.intern(kind, name),
         }
     }
 
+    #[inline(always)]
+    fn recent_name(&self, name: &[u8]) -> Option<NameId> {
+        self.recent_names[place_of(name)].filter(|&id| names::holds(self.names, id, name))
+    }
+
     #[inline(never)]
-    fn intern<'a>(&mut self, kind: SpanKind, name: &'a [u8], recent: usize) -> (Head, &'a [u8]) {
+    fn intern<'a>(&mut self, kind: SpanKind, name: &'a [u8]) -> (Head, &'a [u8]) {
         let (name, is_cut) = cut(name);
         let id = self.recorder.interner.name(self.names, name);
-        self.recent_names[recent] = id;
+        // `push` takes any recent name for that of an ordinary, wanted range.
+        self.recent_names[place_of(name)] = id.filter(|_| self.wants_ranges && name != STEP_NAME);
         (Head::new(self.source, kind, id, is_cut), if id.is_some() { &[] } else { name })
     }
 
@@ -178,8 +192,8 @@ impl Writer {
 
     #[inline(always)]
     fn span_from_now(&self, domain: Option<&[u8]>) -> SpanBody {
-        let (domain, step) = (self.term(domain), self.recorder.ring.step().unwrap_or(UNKNOWN));
-        let start = self.recorder.ticker.now();
+        let (domain, step) = (self.term(domain), self.step.get().unwrap_or(UNKNOWN));
+        let start = self.ticker.now();
         SpanBody { start, end: start, step, thread: self.thread, domain }
     }
 
@@ -198,14 +212,31 @@ impl Writer {
     /// Returns when it ended, in ticks.
     #[inline]
     pub fn end(&mut self, span: Span) -> Option<u64> {
-        let end = self.recorder.ticker.now();
+        let end = self.ticker.now();
         self.close(self.slots.take(span)?, end);
         Some(end)
     }
 
-    /// Opens a span on one of this thread's stacks.
+    /// Opens a span on one of this thread's stacks. The usual case is spelled out apart from the rest,
+    /// which keeps it in registers: a known name, a spare slot, and room on the stack.
     #[inline(always)]
     pub fn push(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
+        if self.stack.len() < self.stack.capacity()
+            && let Some(id) = self.recent_name(name)
+            && let Some(slot) = self.spare_slots.pop()
+        {
+            slot.open(
+                Head::new(self.source, SpanKind::User, Some(id), false).pushed(),
+                self.span_from_now(domain),
+                &[],
+            );
+            return self.stack.push((stack, Some(slot)));
+        }
+        self.push_any(stack, name, domain);
+    }
+
+    #[inline(never)]
+    fn push_any(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
         // This deep, a thread is pushing without popping.
         if self.stack.len() >= self.slots.count() / 4 {
             self.abandon_oldest(self.stack.len() / 2, Loss::TooManyOpen);
@@ -216,14 +247,17 @@ impl Writer {
 
     #[inline(always)]
     pub fn pop(&mut self, stack: usize) {
-        let end = self.recorder.ticker.now();
+        let end = self.ticker.now();
         let top = self.stack.pop_if(|(key, _)| *key == stack);
-        let entry =
-            top.or_else(|| Some(self.stack.remove(self.stack.iter().rposition(|&(key, _)| key == stack)?)));
-        if let Some((_, Some(slot))) = entry {
+        if let Some(slot) = top.map_or_else(|| self.pop_from_below(stack), |(_, slot)| slot) {
             slot.withdraw();
             self.close(slot, end);
         }
+    }
+
+    #[cold]
+    fn pop_from_below(&mut self, stack: usize) -> Option<Held<'static>> {
+        self.stack.remove(self.stack.iter().rposition(|&(key, _)| key == stack)?).1
     }
 
     #[inline(always)]
@@ -263,6 +297,24 @@ impl Writer {
 
     #[inline(always)]
     fn close(&mut self, slot: Held<'static>, end: u64) {
+        let (head, body) = slot.contents();
+        let words = record::words_for::<SpanBody>(&[]);
+        if head.inline_bytes() == 0
+            && head.kind() != SpanKind::Step
+            && (body.step != UNKNOWN || !self.recorder.steps.first_began_since(body.start))
+            && self.spare_slots.len() < self.spare_slots.capacity()
+            && let Some(appender) = &mut self.appender
+            && let Some(place) = appender.room(words)
+        {
+            record::write(place, head, &SpanBody { end, ..body }, &[]);
+            appender.commit(words);
+            return self.spare_slots.push(slot.renew());
+        }
+        self.close_any(slot, end);
+    }
+
+    #[inline(never)]
+    fn close_any(&mut self, slot: Held<'static>, end: u64) {
         let (head, mut body) = slot.contents();
         body.end = end;
         if body.step == UNKNOWN && self.recorder.steps.first_began_since(body.start) {
@@ -270,7 +322,12 @@ impl Writer {
         }
         match head.inline_bytes() {
             0 => self.append(head, &body, &[]),
-            _ => self.append_with_own_name(slot.index(), slot.inline_name(), head, body),
+            length @ ..=INLINE_BYTES => self.append(head, &body, &slot.inline_name()[..length]),
+            _ => self.append(
+                head,
+                &body,
+                &self.recorder.swap_long_name(slot.index(), None).unwrap_or_default(),
+            ),
         }
         if self.spare_slots.len() < SPARE_SLOTS && self.appender.is_some() {
             self.spare_slots.push(slot.renew());
@@ -281,14 +338,6 @@ impl Writer {
         if head.kind() == SpanKind::Step {
             self.recorder.steps.end_explicit(&self.recorder.ring, body.step);
             self.append_step(&StepBody { start: body.start, end, step: body.step }, b"explicit");
-        }
-    }
-
-    #[cold]
-    fn append_with_own_name(&mut self, slot: usize, start: [u8; INLINE_BYTES], head: Head, body: SpanBody) {
-        match head.inline_bytes() {
-            length @ ..=INLINE_BYTES => self.append(head, &body, &start[..length]),
-            _ => self.append(head, &body, &self.recorder.swap_long_name(slot, None).unwrap_or_default()),
         }
     }
 
@@ -340,7 +389,7 @@ impl Writer {
         let head = Head::new(self.source, SpanKind::User, None, false);
         match serde_json::to_vec(note) {
             Ok(json) if json.len() <= MAX_NAME_BYTES => {
-                self.append(head, &NoteBody { ticks: self.recorder.ticker.now() }, &json)
+                self.append(head, &NoteBody { ticks: self.ticker.now() }, &json)
             }
             _ => self.recorder.count_loss(self.source, Loss::RingFull, 1),
         }

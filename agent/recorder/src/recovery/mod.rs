@@ -112,7 +112,7 @@ pub async fn sweep(sweep: &Sweep<'_>) -> Report {
             }
         }
     };
-    stream::iter(found).for_each_concurrent(AT_ONCE, |candidate| recover(candidate)).await;
+    stream::iter(found).for_each_concurrent(AT_ONCE, recover).await;
     report.into_inner()
 }
 

@@ -82,6 +82,17 @@ impl Layout {
     }
 }
 
+/// The step under way.
+#[derive(Clone, Copy)]
+pub struct StepWord<'a>(&'a AtomicU64);
+
+impl StepWord<'_> {
+    #[inline]
+    pub fn get(self) -> Option<i64> {
+        self.0.load(Relaxed).checked_sub(1).map(|step| step as i64)
+    }
+}
+
 pub struct Ring {
     mapping: Mapping,
     starts: [usize; 7],
@@ -153,10 +164,12 @@ impl Ring {
         self.part(5).as_chunks().0
     }
 
-    /// The step under way.
-    #[inline]
+    pub fn step_word(&self) -> StepWord<'_> {
+        StepWord(self.header(STEP))
+    }
+
     pub fn step(&self) -> Option<i64> {
-        self.header(STEP).load(Relaxed).checked_sub(1).map(|step| step as i64)
+        self.step_word().get()
     }
 
     pub fn set_step(&self, step: Option<i64>) {

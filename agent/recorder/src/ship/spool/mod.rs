@@ -201,6 +201,8 @@ impl Spool {
     pub fn remove_all(&mut self) {
         self.entries.clear();
         self.used = [0; 2];
-        self.folder.take().map(Folder::remove_all);
+        if let Some(folder) = self.folder.take() {
+            folder.remove_all();
+        }
     }
 }
