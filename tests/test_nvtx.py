@@ -87,6 +87,15 @@ def test_ranges_that_never_end_do_not_crowd_out_the_rest(site, script):
     assert site.value("SELECT max(n) FROM (SELECT count(*) AS n FROM pending GROUP BY time_ns)") == 128
 
 
+def test_deep_stacks_nest_and_pushes_with_no_pop_are_counted(site, script):
+    nested = [word for _ in range(2) for word in [*(word for at in range(20) for word in ("push", at)), "pop", 20]]
+    site.run(script, *nested, *["push", "leak"] * 1500, "range", "last")
+    names = [name for (name,) in site.query("SELECT name FROM ranges ORDER BY start_ns + duration_ns")]
+    assert names == [str(at) for at in reversed(range(20))] * 2 + ["last"]
+    still_open = site.value("SELECT open FROM heartbeats ORDER BY time_ns DESC LIMIT 1")
+    assert 0 < site.value("SELECT sum(count) FROM gaps") == 1500 - still_open
+
+
 def test_summary_windows_close_at_a_step_and_add_up(site, script):
     site.run(script, "steps", 58)
     windows = site.query(
