@@ -202,3 +202,9 @@ def test_every_setting_is_documented():
     sources = "".join(path.read_text() for folder in ("agent", "cli") for path in (ROOT / folder).rglob("*.rs"))
     documented = re.findall(r"`(GPUTRACE_[A-Z_]+)`", (ROOT / "docs" / "settings.md").read_text())
     assert set(re.findall(r'"(GPUTRACE_[A-Z_]+)"', sources)) == set(documented)
+
+
+def test_the_manuals_query_finds_an_open_range(site, script):
+    site.run(script, "push", "stuck", "sleep", 100, job="j")
+    [sql] = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "store.md").read_text(), re.S)
+    assert [row[:5] for row in site.query(sql)] == [("j", 0, None, "user", "stuck")]

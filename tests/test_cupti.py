@@ -1,5 +1,6 @@
 """CUPTI against cupti/standin.c. None of this runs on a GPU: gpu-check/ does that."""
 
+import ctypes.util
 import functools
 import json
 import re
@@ -143,9 +144,12 @@ def test_a_refusal_is_a_gap_and_the_rest_goes_on(site, standin, mode, kernels, c
 
 
 @pytest.mark.parametrize("release", ["12.9", "13.0", "13.5"])
-def test_the_real_library_with_no_gpu_is_a_gap(site, release):
+def test_the_real_library_attaches_or_says_why_not(site, release):
     site.run(*job("plain", real(release, "libcupti")))
-    assert re.match("cupti(Subscribe|GetVersion) failed", site.value("SELECT detail FROM gaps"))
+    if "cupti" in json.loads(site.value("SELECT versions FROM processes")):
+        assert ctypes.util.find_library("cuda"), "it cannot attach without a driver"
+    else:
+        assert re.match("cupti(Subscribe|GetVersion) failed", site.value("SELECT detail FROM gaps"))
     assert site.query("SELECT name FROM ranges") == [("still works",)]
 
 

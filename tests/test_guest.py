@@ -172,7 +172,9 @@ def test_the_agents_thread_does_not_outlive_the_programs(site, build, before):
 
 @pytest.mark.parametrize("exit_from", ["main", "thread"])
 def test_other_threads_do_not_run_on_after_the_destructors(site, build, exit_from):
-    assert same_with_and_without(site, build("hazards/threads_at_exit.c"), exit_from).stdout == "result"
+    stuck = agent(site.reserve_port(backlog=16))
+    assert site.call(build("hazards/threads_at_exit.c"), exit_from, env=stuck).stdout == "result"
+    site.recover()
     assert site.query("SELECT state, exit_code FROM processes") == [("exited", 0)]
     assert names(site) == ["main", "exit handler"]
     assert site.leftovers() == []

@@ -16,8 +16,8 @@ static void destroy(void) {
 
 static void *watch(void *unused) {
     while (!destroyed) usleep(1000);
-    // An untraced process is gone long before this; one that waits for an aggregator is not.
-    usleep(50000);
+    // An untraced process is gone long before this; one that waits for a stuck aggregator is not.
+    sleep(1);
     abort();
 }
 

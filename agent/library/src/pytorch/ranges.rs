@@ -50,13 +50,12 @@ fn begin(writer: &mut Writer, attached: &Attached, name: &[u8]) -> Option<&'stat
     note_version(writer, attached);
     let (kind, wanted) = (kind_of(name), &gputrace_recorder::config()?.wanted);
     // Setting up a model takes collectives too, so those do not begin step 0.
-    let is_wanted = if kind == SpanKind::Collective {
-        writer.works_as_rank();
-        wanted.collectives
-    } else {
-        writer.begin_first_step();
-        true
-    };
+    match kind {
+        SpanKind::Collective => writer.works_as_rank(),
+        _ => writer.begin_first_step(),
+    }
+    // The writer sorts out unwanted ranges, since one may mark a step.
+    let is_wanted = kind != SpanKind::Collective || wanted.collectives;
     let span = is_wanted.then(|| writer.begin(kind, name, None)).flatten();
     let observer = Observer::claim(span, name.starts_with(b"Optimizer.step#"));
     match (observer, span) {
