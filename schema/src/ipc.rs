@@ -42,9 +42,8 @@ pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, IpcError> {
     let capacity = batch.get_array_memory_size() + 4096;
     let mut writer = StreamWriter::try_new(Vec::with_capacity(capacity), batch.schema_ref())?;
     writer.write(batch)?;
-    let mut frame = zstd::bulk::compress(&writer.into_inner()?, 1)?;
-    frame.shrink_to_fit();
-    Ok(frame)
+    // Copied, not shrunk in place: a frame may be kept for long, and would split a large free block.
+    Ok(zstd::bulk::compress(&writer.into_inner()?, 1)?.as_slice().to_vec())
 }
 
 /// The memory that `decode` will need, found without decompressing.

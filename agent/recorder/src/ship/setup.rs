@@ -89,7 +89,7 @@ fn make_spool(
         match Folder::create(Path::new(&manifest.spool), manifest) {
             Ok(folder) => return Some(folder),
             Err(error) => {
-                failure = format!("Cannot use {root:?}: {error}. Batches wait in 8 MiB of memory instead.")
+                failure = format!("Cannot use {root:?}: {error}. Batches wait in 4 MiB of memory instead.")
             }
         }
     }

@@ -17,7 +17,7 @@ use super::seal::Sealed;
 use crate::log::log;
 use crate::manifest::Manifest;
 
-const MEMORY_BYTES: u64 = 8 << 20;
+const MEMORY_BYTES: u64 = 4 << 20;
 /// A file takes a whole block. This also bounds the number of batches.
 const BLOCK_BYTES: u64 = 4096;
 
