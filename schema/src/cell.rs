@@ -43,6 +43,7 @@ pub enum ColumnView<'a> {
     Bool(&'a BooleanArray),
     Text(&'a StringArray),
     Dictionary(&'a Int32Array, &'a StringArray),
+    Absent,
 }
 
 impl<'a> ColumnView<'a> {
@@ -78,6 +79,7 @@ macro_rules! scalar_cell {
                 }
             }
 
+            #[inline]
             fn read(column: &ColumnView<'a>, row: usize) -> Option<Self> {
                 match column {
                     ColumnView::$variant(array) if array.is_valid(row) => Some(array.value(row)),
@@ -102,6 +104,7 @@ impl<'a> Cell<'a> for &'a str {
         }
     }
 
+    #[inline]
     fn read(column: &ColumnView<'a>, row: usize) -> Option<Self> {
         match column {
             ColumnView::Text(array) if array.is_valid(row) => Some(array.value(row)),
@@ -124,6 +127,7 @@ impl<'a, T: Cell<'a>> Cell<'a> for Option<T> {
         }
     }
 
+    #[inline]
     fn read(column: &ColumnView<'a>, row: usize) -> Option<Self> {
         Some(T::read(column, row))
     }

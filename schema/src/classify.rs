@@ -1,6 +1,6 @@
 //! Vendor-neutral meanings of kernel and operation names.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Category {
     Compute,
     Communication,
@@ -15,15 +15,31 @@ impl Category {
     }
 }
 
-const COMMUNICATION_PREFIXES: [&str; 6] = ["nccl", "rccl", "hccl", "hcom_", "msccl", "nvshmem"];
-const COMMUNICATION_PARTS: [&str; 6] =
-    ["cross_device_reduce", "deep_ep::", "all_reduce", "allreduce", "all_gather", "reduce_scatter"];
+const COMMUNICATION_PREFIXES: [&str; 5] = ["nccl", "rccl", "hccl", "hcom_", "msccl"];
+const COMMUNICATION_PARTS: [&str; 12] = [
+    "cross_device_reduce",
+    "deep_ep::",
+    "all_reduce",
+    "allreduce",
+    "all_gather",
+    "allgather",
+    "all_to_all",
+    "alltoall",
+    "reduce_scatter",
+    "reducescatter",
+    "nvshmem",
+    "_on_stream_kernel",
+];
+
+fn function_name(kernel: &str) -> String {
+    let name = kernel.strip_prefix("void ").unwrap_or(kernel).replace("(anonymous namespace)::", "");
+    name.split(['<', '(']).next().unwrap_or_default().to_ascii_lowercase()
+}
 
 /// Classes a demangled kernel name. Only the function's own name counts: a compute kernel's template
 /// arguments may mention anything.
 pub fn kernel_category(name: &str) -> Category {
-    let name = name.strip_prefix("void ").unwrap_or(name).replace("(anonymous namespace)::", "");
-    let function = name.split(['<', '(']).next().unwrap_or_default().to_ascii_lowercase();
+    let function = function_name(name);
     // Inductor names a fused compute kernel after its neighbours in the graph, collectives included.
     let communicates = !function.starts_with("triton_")
         && (COMMUNICATION_PREFIXES.iter().any(|prefix| function.starts_with(prefix))
@@ -57,12 +73,68 @@ pub fn collective(range: &str) -> Option<(&str, &str)> {
     if !BACKENDS.contains(&backend) || !spelling.starts_with(|c: char| c == '_' || c.is_ascii_alphabetic()) {
         return None;
     }
+    Some((backend, operation(spelling)))
+}
+
+/// The usual name of an operation such as `_allgather_base`.
+pub fn operation(spelling: &str) -> &str {
     let starts_with = |known: &str| {
         let mut letters = spelling.bytes().filter(|&byte| byte != b'_');
         known.bytes().all(|byte| letters.next() == Some(byte))
     };
-    let known = OPERATIONS.iter().find(|(known, _)| starts_with(known));
-    Some((backend, known.map_or(spelling, |(_, op)| op)))
+    OPERATIONS.iter().find(|(known, _)| starts_with(known)).map_or(spelling, |(_, op)| op)
+}
+
+/// The operation that a communication kernel's name tells. NCCL runs sends, receives and all-to-all in one.
+pub fn kernel_operation(kernel: &str) -> &'static str {
+    let function = function_name(kernel).replace('_', "");
+    let own = [("sendrecv", "send_recv"), ("crossdevicereduce", "all_reduce"), ("receive", "recv")];
+    let by_experts = [("dispatch", "all_to_all"), ("combine", "all_to_all")];
+    let mut known = own.iter().chain(&OPERATIONS).chain(&by_experts);
+    known.find(|(part, _)| function.contains(part)).map_or("unknown", |(_, op)| op)
+}
+
+/// Whether a backend's range on the host covers the wait for peers, and not only the enqueueing.
+pub fn waits_on_the_host(backend: &str) -> bool {
+    matches!(backend, "gloo" | "mpi")
+}
+
+/// The usual name of an element type such as `BFloat16` or `FP32`, and its size.
+pub fn element_type(spelling: &str) -> Option<(&'static str, i64)> {
+    let spelling = spelling.to_ascii_lowercase();
+    Some(match spelling.trim_start_matches("torch.").trim_start_matches("c10::") {
+        "float" | "float32" | "fp32" => ("float32", 4),
+        "double" | "float64" | "fp64" => ("float64", 8),
+        "half" | "float16" | "fp16" => ("float16", 2),
+        "bfloat16" | "bf16" | "bfp16" => ("bfloat16", 2),
+        "byte" | "uint8" => ("uint8", 1),
+        "char" | "int8" => ("int8", 1),
+        "short" | "int16" => ("int16", 2),
+        "int" | "int32" => ("int32", 4),
+        "long" | "int64" => ("int64", 8),
+        "uint32" => ("uint32", 4),
+        "uint64" => ("uint64", 8),
+        "bool" => ("bool", 1),
+        "float8_e4m3fn" => ("float8_e4m3fn", 1),
+        "float8_e5m2" => ("float8_e5m2", 1),
+        "complexfloat" => ("complex64", 8),
+        "complexdouble" => ("complex128", 16),
+        _ => return None,
+    })
+}
+
+/// A range with this name is a step.
+pub const STEP_RANGE: &str = "gputrace.step";
+pub const OPTIMIZER_STEP_PREFIX: &str = "Optimizer.step#";
+
+/// The `kind` of `ranges` for the names that PyTorch itself gives.
+#[inline]
+pub fn pytorch_range_kind(name: &[u8]) -> Option<&'static str> {
+    if name.starts_with(OPTIMIZER_STEP_PREFIX.as_bytes()) || name.starts_with(b"Optimizer.zero_grad#") {
+        Some("optimizer")
+    } else {
+        name.starts_with(b"enumerate(DataLoader)#").then_some("data")
+    }
 }
 
 #[cfg(test)]
@@ -86,6 +158,24 @@ mod tests {
             "",
         ] {
             assert_eq!(kernel_category(name), Category::Compute, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_kernels_name_tells_its_operation() {
+        for (kernel, op) in [
+            (
+                "ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL(ncclDevKernelArgsStorage<4096ul>)",
+                "reduce_scatter",
+            ),
+            ("ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t(ncclWorkElem)", "send_recv"),
+            ("void vllm::cross_device_reduce_1stage<__half, 8>(vllm::RankData*)", "all_reduce"),
+            ("void deep_ep::intranode::dispatch<8, 768>(int4*)", "all_to_all"),
+            ("void barrier_on_stream_kernel_threadgroup<(threadgroup_t)1>(int, int)", "barrier"),
+            ("hcom_allGather__503_98_1", "all_gather"),
+            ("ncclDevKernel_Generic(ncclDevComm*)", "unknown"),
+        ] {
+            assert_eq!((kernel_category(kernel), kernel_operation(kernel)), (Category::Communication, op));
         }
     }
 

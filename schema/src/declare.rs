@@ -65,17 +65,25 @@ pub trait Row<'a>: Sized {
         let views = views(batch, Self::TABLE.columns())?;
         Ok((0..batch.num_rows()).map(move |row| Self::from_views(&views, row)))
     }
+
+    /// The rows of a batch that has only some of the columns. The rest read as their defaults.
+    fn read_some(batch: &'a RecordBatch) -> Result<impl Iterator<Item = Self>, ArrowError> {
+        let view_or_absent = |column: &Column| match batch.column_by_name(column.name) {
+            Some(_) => view(batch, column),
+            None => Ok(ColumnView::Absent),
+        };
+        let views = Self::TABLE.columns().iter().map(view_or_absent).collect::<Result<Vec<_>, _>>()?;
+        Ok((0..batch.num_rows()).map(move |row| Self::from_views(&views, row)))
+    }
+}
+
+fn view<'a>(batch: &'a RecordBatch, column: &Column) -> Result<ColumnView<'a>, ArrowError> {
+    let found = batch.column_by_name(column.name).and_then(|array| ColumnView::of(array, column.kind));
+    found.ok_or_else(|| ArrowError::SchemaError(format!("no {} column `{}`", column.kind.sql(), column.name)))
 }
 
 fn views<'a>(batch: &'a RecordBatch, columns: &[Column]) -> Result<Vec<ColumnView<'a>>, ArrowError> {
-    columns
-        .iter()
-        .map(|column| {
-            batch.column_by_name(column.name).and_then(|array| ColumnView::of(array, column.kind)).ok_or_else(
-                || ArrowError::SchemaError(format!("no {} column `{}`", column.kind.sql(), column.name)),
-            )
-        })
-        .collect()
+    columns.iter().map(|column| view(batch, column)).collect()
 }
 
 impl Table {
@@ -85,7 +93,10 @@ impl Table {
 
     /// Per-event tables, which are the first to go when the spool is full.
     pub fn is_detail(self) -> bool {
-        matches!(self, Self::Kernels | Self::Copies | Self::Calls | Self::Ranges | Self::Collectives)
+        matches!(
+            self,
+            Self::Kernels | Self::Copies | Self::Calls | Self::Ranges | Self::Collectives | Self::Memory
+        )
     }
 
     pub fn wire_schema(self) -> SchemaRef {
@@ -166,6 +177,7 @@ macro_rules! tables {
                     $crate::cell::Cell::write(self.attrs, attrs, row);
                 }
 
+                #[inline]
                 fn from_views(columns: &[$crate::cell::ColumnView<$a>], row: usize) -> Self {
                     let [$($column,)+ attrs] = columns else { unreachable!("one view a column") };
                     Self {

@@ -10,10 +10,11 @@ pub const LAUNCH_UNSEEN: i32 = 16;
 pub const NO_USABLE_TIME: i32 = UNTIMED | IMPOSSIBLE_TIME | UNFINISHED;
 
 pub(crate) const DESCRIPTIONS: [(i32, &str); 5] = [
-    (UNTIMED, "The vendor gave no times, so `start_ns` and `duration_ns` are null."),
+    (UNTIMED, "It was not timed, so `duration_ns` is null. So is `start_ns`, except from Flight Recorder."),
     (
         IMPOSSIBLE_TIME,
-        "It ends before it starts, or starts over 1 s before its launch. The raw times are kept.",
+        "It ends before it starts, starts over 1 s before its launch or, in an import, outlasts the next kernel of \
+         its stream. The raw times are kept.",
     ),
     (UNFINISHED, "It had not ended when recording stopped, so `duration_ns` is null."),
     (NAME_CUT, "The name was cut: at 4,096 bytes, or in `pending` at 80 once the name table is full."),

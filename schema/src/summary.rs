@@ -15,8 +15,6 @@ use crate::{Rows, SummaryRow};
 
 const MAX_NAMES: usize = 512;
 const OTHER: &str = "(other)";
-const SHORTEST_NS: i64 = 5_000_000_000;
-const LONGEST_NS: i64 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum SummaryKind {
@@ -27,9 +25,18 @@ pub enum SummaryKind {
     Data,
     Optimizer,
     Collective,
+    Gc,
 }
 
 impl SummaryKind {
+    /// For a `kind` of `ranges`.
+    pub fn of_range(kind: &str) -> Self {
+        [Self::Data, Self::Optimizer, Self::Gc]
+            .into_iter()
+            .find(|own| own.as_str() == kind)
+            .unwrap_or(Self::Range)
+    }
+
     fn as_str(self) -> &'static str {
         match self {
             Self::Kernel => "kernel",
@@ -39,6 +46,7 @@ impl SummaryKind {
             Self::Data => "data",
             Self::Optimizer => "optimizer",
             Self::Collective => "collective",
+            Self::Gc => "gc",
         }
     }
 
@@ -94,18 +102,21 @@ fn hash(kind: SummaryKind, name: &str, device: Option<i32>) -> u64 {
 }
 
 impl Window {
+    const SHORTEST_NS: i64 = 5_000_000_000;
+    pub const LONGEST_NS: i64 = 10_000_000_000;
+
     pub fn starting_at(start_ns: i64) -> Self {
         Self { start_ns, ..Self::default() }
     }
 
     /// Whether a step that ends then closes this window.
     pub fn closes_with_step_at(&self, end_ns: i64) -> bool {
-        end_ns.saturating_sub(self.start_ns) >= SHORTEST_NS
+        end_ns.saturating_sub(self.start_ns) >= Self::SHORTEST_NS
     }
 
     /// When this window closes if no step's end does it first.
     pub fn deadline_ns(&self) -> i64 {
-        self.start_ns.saturating_add(LONGEST_NS)
+        self.start_ns.saturating_add(Self::LONGEST_NS)
     }
 
     pub fn add_step(&mut self, step: i64) {

@@ -34,7 +34,7 @@ crate::declare::tables! {
         world_size: Option<i32>,
         /// The node's index in the job.
         node_rank: Option<i32>,
-        /// What gave the rank, such as `torchrun` or `slurm`.
+        /// What gave the rank, such as `torchrun`, `slurm` or, in an import, `file_name`.
         source: Option<&'a str>,
         /// `rank`, or `helper` for a launcher or a rank's worker. Null where nothing tells.
         role: Option<&'a str>,
@@ -44,11 +44,12 @@ crate::declare::tables! {
         versions: Option<&'a str>,
         /// The launcher and device variables that were set, as a JSON object.
         environment: Option<&'a str>,
-        /// `running`, `exited`, or `lost` if it ended with no goodbye (a signal, `_exit` or `exec`).
+        /// `running`, `exited`, or `lost` if it ended with no goodbye (a signal, `_exit` or `exec`). An
+        /// import is `exited`, with no status.
         state: &'a str,
         /// The exit status.
         exit_code: Option<i32>,
-        /// The signal that ended it, where `gputrace run` saw that.
+        /// The signal that ended it, where its parent ran under the agent or was `gputrace run`.
         signal: Option<i32>,
     }
 
@@ -60,7 +61,7 @@ crate::declare::tables! {
         device: i32,
         /// The index on the host. No source fills it yet; use `uuid`.
         physical_device: Option<i32>,
-        /// `nvidia`.
+        /// `nvidia`, `amd` or `ascend`.
         vendor: Option<&'a str>,
         /// The model.
         name: Option<&'a str>,
@@ -72,7 +73,7 @@ crate::declare::tables! {
         architecture: Option<&'a str>,
         /// Multiprocessors.
         compute_units: Option<i32>,
-        /// No source fills it yet.
+        /// From Nsight Systems only.
         pci_bus_id: Option<&'a str>,
     }
 
@@ -183,15 +184,16 @@ crate::declare::tables! {
         duration_ns: Option<i64>,
         /// As the program gave it.
         name: &'a str,
-        /// `user`, `mark`, `data` (waiting for a data loader) or `optimizer`.
+        /// `user`, `mark`, `data` (waiting for a data loader), `optimizer` or `gc`. Imports also have `op`
+        /// (an operator) and `python` (a function).
         kind: &'a str,
         /// The kernel's id of the thread that began it.
         thread: Option<i64>,
-        /// `nvtx` or `pytorch`.
+        /// `nvtx`, `pytorch`, `roctx` or, from any other trace, `chrome`.
         source: Option<&'a str>,
         /// The NVTX domain; null for the default one.
         domain: Option<&'a str>,
-        /// An operator's id. No source fills it yet.
+        /// An operator's id, in imports.
         correlation: Option<i64>,
         /// The step in which it began.
         step: Option<i64>,
@@ -207,15 +209,15 @@ crate::declare::tables! {
         duration_ns: Option<i64>,
         /// `all_reduce`, `all_gather`, `broadcast`, `barrier`, `send`, `recv` and so on.
         op: &'a str,
-        /// The communicator, equal on all members. No source fills it yet.
+        /// The communicator, equal on all members. It and the next four are filled only by imports.
         comm: Option<&'a str>,
-        /// The order of issue within `comm`. No source fills it yet.
+        /// The order of issue within `comm`. Null for sends and receives.
         seq: Option<i64>,
-        /// The other end of a send or receive, or the root. No source fills it yet.
+        /// The other end of a send or receive, as a rank of the job.
         peer: Option<i32>,
-        /// The size. No source fills it yet.
+        /// The larger of the input and the output.
         bytes: Option<i64>,
-        /// The element type. No source fills it yet.
+        /// The element type, such as `bfloat16`.
         dtype: Option<&'a str>,
         /// `host` or `device`. Under `host`, a Gloo row covers the wait for peers and an NCCL row only
         /// the enqueueing.
@@ -224,13 +226,67 @@ crate::declare::tables! {
         backend: Option<&'a str>,
         /// The kernel's id of the thread that began it.
         thread: Option<i64>,
-        /// The index within the process. No source fills it yet.
+        /// The index within the process, under `device` timing.
         device: Option<i32>,
-        /// The vendor's stream id. No source fills it yet.
+        /// The vendor's stream id, likewise.
         stream: Option<i64>,
-        /// The launching row of `calls`. No source fills it yet.
+        /// The launching row of `calls`, likewise.
         correlation: Option<i64>,
         /// The step in which it began.
+        step: Option<i64>,
+        /// See [flags](#flags).
+        flags: i32,
+    }
+
+    /// A rank's place in a communicator. Only imports fill it.
+    Groups, "groups", GroupRow<'a> {
+        /// When it was seen.
+        time_ns: i64,
+        /// As in `collectives`.
+        comm: &'a str,
+        /// The framework's description, such as `TENSOR_MODEL_PARALLEL_GROUP`.
+        name: Option<&'a str>,
+        /// The number of members.
+        size: Option<i32>,
+        /// This rank's index among them.
+        group_rank: Option<i32>,
+        /// Their ranks in the job, in the group's order, as in `0-3,8`.
+        members: Option<&'a str>,
+        /// Such as `gloo` or `nccl`.
+        backend: Option<&'a str>,
+    }
+
+    /// An allocator's event. Only imports fill it.
+    Memory, "memory", MemoryRow<'a> {
+        /// When it happened.
+        time_ns: i64,
+        /// `alloc`, `free` or `oom`.
+        action: &'a str,
+        /// `pytorch`, `cuda` or `hsa`.
+        allocator: &'a str,
+        /// `device` or `host`.
+        space: Option<&'a str>,
+        /// The index within the process.
+        device: Option<i32>,
+        /// The block's address, as a signed number.
+        address: Option<i64>,
+        /// The block's size, or the size that was refused. Never negative.
+        bytes: Option<i64>,
+        /// What the allocator had handed out on that device afterwards.
+        allocated_bytes: Option<i64>,
+        /// What it held from the driver afterwards.
+        reserved_bytes: Option<i64>,
+        /// What the block is for. No source fills it yet.
+        owner: Option<&'a str>,
+        /// The caller's stack. No source fills it yet.
+        stack: Option<i64>,
+        /// The kernel's thread id.
+        thread: Option<i64>,
+        /// The vendor's stream id. No source fills it yet.
+        stream: Option<i64>,
+        /// The row of `calls`, within the process.
+        correlation: Option<i64>,
+        /// The step in which it happened.
         step: Option<i64>,
         /// See [flags](#flags).
         flags: i32,
@@ -250,7 +306,7 @@ crate::declare::tables! {
         batch_size: Option<i64>,
         /// No source fills it yet.
         tokens: Option<i64>,
-        /// The step's number, from 0.
+        /// The step's number, from 0. Imports keep their own.
         step: i64,
         /// See [flags](#flags).
         flags: i32,
@@ -262,7 +318,7 @@ crate::declare::tables! {
         start_ns: i64,
         /// The window's length.
         duration_ns: i64,
-        /// `kernel`, `copy`, `call`, `range`, `data`, `optimizer`, `collective` or `device`.
+        /// `kernel`, `copy`, `call`, `range`, `data`, `optimizer`, `gc`, `collective` or `device`.
         kind: &'a str,
         /// The kernel, copy kind, function, range or operation; `(other)` past 512 names a window. For
         /// `device`: the time covered by `compute` kernels, by `communication` kernels, by any `kernel`,
@@ -356,7 +412,7 @@ crate::declare::tables! {
         duration_ns: Option<i64>,
         /// The part that missed it: see [the list of gaps](delivery.md#gaps).
         source: &'a str,
-        /// `dropped`, `unavailable`, `untimed` or `duplicate_rank`.
+        /// Such as `dropped`, `unavailable`, `untimed` or `truncated`.
         reason: &'a str,
         /// Events or rows. Null where they cannot be counted.
         count: Option<i64>,
