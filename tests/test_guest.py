@@ -1,5 +1,6 @@
 """A program behaves the same with the agent as without. Each hazard has a program in hazards/."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -63,6 +64,20 @@ def test_children_descriptors_signals_and_errno_are_untouched(site, build):
     assert names(site) == ["started"]
 
 
+def test_waiting_is_unchanged_and_tells_how_each_child_ended(site, build):
+    assert same_with_and_without(site, build("hazards/waits_for_children.c")).stdout == "9 15 768 10 12 1\n31 1 1 1\n"
+    ended = site.query("SELECT signal, exit_code FROM processes ORDER BY started_ns")
+    assert ended == [(9, None), (15, None), (None, 3), (10, None), (12, None), (14, None)]
+    assert not list(site.rings.glob("*/pid.*"))
+
+
+def test_a_child_that_is_not_yet_reaped_tells_how_it_ended(site, script):
+    zombie = site.start(script, "range", "x", "signal", 11, env=agent(site.reserve_port()))
+    os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
+    site.recover()
+    assert site.query("SELECT state, signal FROM processes") == [("lost", 11)]
+
+
 @pytest.mark.parametrize("log", [None, "1"])
 def test_closing_every_descriptor_harms_neither_side(site, build, log):
     site.call(build("hazards/closed_descriptors.c"), env=agent(site.serve().port, GPUTRACE_LOG=log))
@@ -88,6 +103,7 @@ def test_it_needs_only_glibcs_public_symbols_and_exports_only_its_entry_points()
         "InitializeInjectionNvtx2",
         "_ZN3c106detail21LogAPIUsageFakeRetur",
         "_ZN3c106detail21LogAPIUsageFakeRetur",
+        *["wait", "wait3", "wait4", "waitid", "waitpid"],
     ]
 
 

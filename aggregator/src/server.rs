@@ -78,9 +78,7 @@ impl Shared {
         };
         if status.code() != Code::Unavailable && !last.as_ref().is_some_and(is_repeat) {
             *last = Some((status.message().into(), Instant::now()));
-            let message: String =
-                status.message().chars().map(|c| if c.is_control() { '?' } else { c }).collect();
-            self.observer.warn(&format!("from {peer}: {message}"));
+            self.observer.warn(&format!("from {peer}: {}", gputrace_schema::printable(status.message())));
         }
     }
 }

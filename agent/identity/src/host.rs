@@ -32,6 +32,10 @@ fn user_name(uid: u32) -> Option<String> {
 }
 
 impl Host {
+    pub fn boot_id() -> String {
+        read_line("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    }
+
     pub fn current(variables: &Variables) -> Self {
         let first =
             |names: &[&str]| variables.first(names).map(|value| value.chars().take(253).collect::<String>());
@@ -49,7 +53,7 @@ impl Host {
                 .or_else(|| in_pod.then(|| read_line(NAMESPACE_FILE))?),
             user: first(&["USER", "LOGNAME"]).or_else(|| user_name(uid)).unwrap_or(uid.to_string()),
             uid,
-            boot_id: read_line("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            boot_id: Self::boot_id(),
             name,
         }
     }

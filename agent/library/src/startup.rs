@@ -31,6 +31,7 @@ unsafe extern "C" fn construct(count: c_int, arguments: *const *const c_char) {
 }
 
 fn start(argv: impl Iterator<Item = String>) {
+    crate::children::find_next();
     if variable(b"GPUTRACE_COLLECTOR").is_none() {
         return;
     }

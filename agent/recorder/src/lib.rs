@@ -13,12 +13,13 @@ mod lock;
 mod log;
 mod loss;
 mod manifest;
+mod obituary;
 pub mod recovery;
 mod ring;
 mod ship;
 mod sys;
 
-pub use clock::monotonic_ns;
+pub use clock::{monotonic_ns, wall_ns};
 pub use collector::Collector;
 pub use config::{Config, Wanted};
 pub use hook::exit::before_last_batch;
@@ -28,6 +29,7 @@ pub use hook::recorder::{Recorder, running};
 pub use hook::threads::spawn;
 pub use hook::writer::Writer;
 pub use loss::{Loss, Source};
+pub use obituary::note_child;
 pub use ring::record::{
     Activity, CallBody, CopyBody, Device, KernelBody, MAX_NAME_BYTES, Note, Queue, SpanKind, UNKNOWN,
 };

@@ -4,12 +4,10 @@
 use std::fs::OpenOptions;
 use std::io::Write;
 
+use gputrace_schema::printable;
+
 use crate::config::LogTarget;
 use crate::sys;
-
-pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { '?' } else { c }).collect()
-}
 
 /// For what the user must hear of whatever the log's setting. Call it on an application thread.
 pub fn warn(message: &str) {

@@ -120,12 +120,20 @@ pub fn discreetly<R>(work: impl FnOnce() -> R) -> R {
         fn pthread_setcancelstate(state: libc::c_int, before: *mut libc::c_int) -> libc::c_int;
     }
     let mut cancel_state = 0;
-    // SAFETY: `errno` is this thread's own and valid for its life, and so is the other pointer for each call.
-    unsafe {
-        let errno = *libc::__errno_location();
+    // SAFETY: the pointer is valid for each call.
+    keeping_errno(|| unsafe {
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &raw mut cancel_state);
         let result = work();
         pthread_setcancelstate(cancel_state, &raw mut cancel_state);
+        result
+    })
+}
+
+pub fn keeping_errno<R>(work: impl FnOnce() -> R) -> R {
+    // SAFETY: `errno` is this thread's own, and valid for its life.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let result = work();
         *libc::__errno_location() = errno;
         result
     }

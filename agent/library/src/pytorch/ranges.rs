@@ -19,14 +19,11 @@ thread_local! {
 }
 
 fn kind_of(name: &[u8]) -> SpanKind {
-    if name.starts_with(b"Optimizer.step#") || name.starts_with(b"Optimizer.zero_grad#") {
-        SpanKind::Optimizer
-    } else if name.starts_with(b"enumerate(DataLoader)#") {
-        SpanKind::Data
-    } else if str::from_utf8(name).ok().and_then(classify::collective).is_some() {
-        SpanKind::Collective
-    } else {
-        SpanKind::User
+    match classify::pytorch_range_kind(name) {
+        Some("data") => SpanKind::Data,
+        Some(_) => SpanKind::Optimizer,
+        None if str::from_utf8(name).ok().and_then(classify::collective).is_some() => SpanKind::Collective,
+        None => SpanKind::User,
     }
 }
 
@@ -57,7 +54,7 @@ fn begin(writer: &mut Writer, attached: &Attached, name: &[u8]) -> Option<&'stat
     // The writer sorts out unwanted ranges, since one may mark a step.
     let is_wanted = kind != SpanKind::Collective || wanted.collectives;
     let span = is_wanted.then(|| writer.begin(kind, name, None)).flatten();
-    let observer = Observer::claim(span, name.starts_with(b"Optimizer.step#"));
+    let observer = Observer::claim(span, name.starts_with(classify::OPTIMIZER_STEP_PREFIX.as_bytes()));
     match (observer, span) {
         (Some(observer), _) if observer.is_optimizer_step() => OPTIMIZER_DEPTH.set(OPTIMIZER_DEPTH.get() + 1),
         (None, Some(span)) => writer.recorder().abandon(span, Loss::TooManyOpen),

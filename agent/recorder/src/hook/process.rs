@@ -83,6 +83,7 @@ impl Environment {
 /// Call once, as the library is loaded. It starts no thread and opens no file.
 pub fn install(config: Config, argv: Vec<String>) {
     let Some(life) = new_life() else { return };
+    crate::obituary::install(&config);
     let (started_ns, fingerprint) = (wall_ns().into(), rank_fingerprint().into());
     if INSTALLED
         .set(Installed { config, argv, pid: std::process::id(), life, started_ns, fingerprint })

@@ -15,8 +15,7 @@ use crate::ring::record::{
 };
 use crate::ring::slots::{Held, INLINE_BYTES, Slots, Span};
 
-/// A range with this name is a step.
-const STEP_NAME: &[u8] = b"gputrace.step";
+const STEP_NAME: &[u8] = gputrace_schema::classify::STEP_RANGE.as_bytes();
 /// Slots that a thread keeps between spans, which saves it a compare-and-swap a span.
 const SPARE_SLOTS: usize = 4;
 const RECENT_NAMES: usize = 64;

@@ -45,6 +45,7 @@ pub fn housekeeping(config: &Config) {
     let rings = folders::rings(config);
     if take_turn(&rings) {
         tidy_rings(&rings);
+        crate::obituary::remove_dangling_links(&rings);
     }
     for root in folders::spools(config).iter().filter(|root| take_turn(root)) {
         tidy_spools(root);

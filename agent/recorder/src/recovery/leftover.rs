@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use gputrace_identity::{Host, Variables};
+use gputrace_identity::Host;
 use gputrace_proto::Ending;
 
 use super::Recovered;
@@ -14,7 +14,7 @@ use crate::ring::{self, Ring};
 use crate::ship::link::{self, LinkError, Outbox};
 use crate::ship::seal::{self, Occasion, Sealed, Sealer};
 use crate::ship::spool::{Claimed, Folder, Spool};
-use crate::{Collector, Config, folders};
+use crate::{Collector, Config, folders, obituary};
 
 /// Some shared filesystems lock only within a host, so another host's spool counts as alive for this
 /// long after its last change. A living one changes every 2 s.
@@ -64,7 +64,7 @@ fn unreadable(path: &Path, cause: impl std::fmt::Display) -> String {
 }
 
 fn is_this_boot(manifest: &Manifest) -> bool {
-    Host::current(&Variables::default()).boot_id == manifest.host.boot_id
+    Host::boot_id() == manifest.host.boot_id
 }
 
 impl Leftover {
@@ -124,7 +124,8 @@ impl Leftover {
     fn seal_last_batch(&mut self, witnessed: Option<End>, modified_ns: i64) {
         let (manifest, last) = (self.spool.manifest().clone(), self.spool.last());
         let ring = self.ring.as_ref().and_then(|dead| dead.ring.as_ref());
-        let end = witnessed.or(ring.and_then(Ring::exit_code).map(End::Exited)).unwrap_or(End::Unknown);
+        let own = ring.and_then(Ring::exit_code).map(End::Exited);
+        let end = witnessed.or_else(|| obituary::read(&manifest)).or(own).unwrap_or(End::Unknown);
         let sealer = ring.and_then(|ring| Sealer::restore(ring, self.spool.last_seq().unwrap_or(0)));
         if let Some((ring, mut sealer)) = ring.zip(sealer) {
             let same_boot = is_this_boot(&manifest);
@@ -164,11 +165,7 @@ impl Leftover {
             send_all(collector, in_memory, alive_ns).await?;
         }
         self.remove();
-        Ok(Recovered {
-            job: manifest.identity.job,
-            rank: manifest.identity.placement.rank,
-            pid: manifest.pid,
-        })
+        Ok(Recovered { job: manifest.identity.job, pid: manifest.pid })
     }
 }
 

@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use crate::folders::{self, Stem};
 pub use crate::manifest::End;
-use crate::{Collector, Config};
+use crate::{Collector, Config, obituary};
 
 const AT_ONCE: usize = 8;
 
@@ -41,7 +41,6 @@ pub struct Sweep<'a> {
 #[derive(Debug)]
 pub struct Recovered {
     pub job: JobName,
-    pub rank: Option<i32>,
     pub pid: i32,
 }
 
@@ -72,6 +71,7 @@ fn candidates(config: &Config) -> BTreeMap<Stem, Paths> {
 }
 
 pub async fn sweep(sweep: &Sweep<'_>) -> Report {
+    obituary::install(sweep.config);
     let destination = sweep.collector.key();
     let mut found = candidates(sweep.config);
     found.retain(|stem, _| {

@@ -56,7 +56,7 @@ pub enum LinkError {
 impl fmt::Display for LinkError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self::Refused(cause) | Self::Down(cause)) = self;
-        crate::log::printable(cause).fmt(formatter)
+        gputrace_schema::printable(cause).fmt(formatter)
     }
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::translate::{Caches, Facts, Translator};
 use super::windows::Windows;
-use crate::clock::{Clock, Moment, Ticker};
+use crate::clock::{Clock, Moment, Ticker, wall_ns};
 use crate::loss::{Loss, Source};
 use crate::manifest::{End, Manifest, json_object};
 use crate::ring::Ring;
@@ -65,7 +65,7 @@ pub struct Sealed {
     pub time_ns: i64,
 }
 
-fn gap<'a>(
+pub(super) fn gap<'a>(
     time_ns: i64,
     source: &'a str,
     reason: &'a str,
@@ -145,7 +145,7 @@ impl Sealer {
         }
         if std::mem::take(&mut self.describe) || end.is_some() || self.state.facts.versions.len() != versions
         {
-            self.describe_process(manifest, now.wall_ns, end);
+            self.describe_process(manifest, now.wall_ns, end, matches!(occasion, Occasion::Recovery { .. }));
         }
         let size = postcard::experimental::serialized_size(&self.state).unwrap_or(usize::MAX);
         if end.is_some() || !ring.checkpoint().fits(size.saturating_add(COUNTER_GROWTH_BYTES)) {
@@ -257,12 +257,14 @@ impl Sealer {
         });
     }
 
-    fn describe_process(&mut self, manifest: &Manifest, time_ns: i64, end: Option<End>) {
+    fn describe_process(&mut self, manifest: &Manifest, time_ns: i64, end: Option<End>, is_recovery: bool) {
         let mut versions = self.state.facts.versions.clone();
         versions.insert("gputrace".into(), env!("CARGO_PKG_VERSION").into());
         let versions = json_object(&versions);
         self.rows.push(&ProcessRow {
             versions: versions.as_deref(),
+            // Its last sign of life may be long before its death, if it was stopped.
+            attrs: is_recovery.then(|| format!(r#"{{"found_dead_ns":{}}}"#, wall_ns())).as_deref(),
             ..manifest.row(time_ns, self.state.revision, end)
         });
         self.state.revision += 1;

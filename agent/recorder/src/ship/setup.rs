@@ -18,7 +18,7 @@ use crate::hook::recorder::Recorder;
 use crate::log::log;
 use crate::manifest::Manifest;
 use crate::ring::{self, Ring};
-use crate::{Config, sys};
+use crate::{Config, obituary, sys};
 
 /// `None` means that this process is not to be recorded.
 pub fn prepare(start: Start) -> Result<Option<Shipper>, String> {
@@ -38,6 +38,10 @@ pub fn prepare(start: Start) -> Result<Option<Shipper>, String> {
     ring.slots().seed(process.as_fields().0);
     manifest.ring = ring_path.clone().map(Into::into);
     let folder = make_spool(config, &stem, &mut manifest, &mut problems);
+
+    if folder.is_some() {
+        obituary::invite(&manifest);
+    }
 
     let ticker = Ticker::best();
     let mut sealer = Sealer::new(&ring, ticker);

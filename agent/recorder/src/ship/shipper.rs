@@ -107,9 +107,9 @@ impl Sealing {
     async fn run(&mut self, shared: &Shared) -> Stop {
         let (recorder, mut heartbeat_due) = (self.recorder, Instant::now());
         // The fill after the last seal is chunks that quiet threads hold, which no seal can free.
-        let (mut resting_fill, mut last_fill) = (0.0, 0.0);
+        let mut resting_fill = 0.0;
         loop {
-            sleep(if recorder.fill() - last_fill > 0.01 { POLL_BUSY } else { POLL_QUIET }).await;
+            sleep(if recorder.fill() - resting_fill > 0.01 { POLL_BUSY } else { POLL_QUIET }).await;
             recorder.ring.alive_ticks().store(recorder.ticker.now(), Relaxed);
             let exit_code = recorder.ring.exit_code();
             if !self.follow_identity(shared) {
@@ -131,7 +131,6 @@ impl Sealing {
                 self.seal(shared, if is_due { Occasion::Heartbeat } else { Occasion::Drain });
                 resting_fill =
                     self.sealer.cursor().open_chunks() as f32 / recorder.ring.chunks().len() as f32;
-                last_fill = resting_fill;
             }
         }
     }

@@ -6,11 +6,12 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use gputrace_schema::classify::{self, Category};
 use gputrace_schema::{
-    CallRow, CollectiveRow, CopyRow, DeviceRow, DeviceTime, GapRow, KernelRow, PendingRow, RangeRow, Row,
-    Rows, Sample, StepRow, SummaryKind, Window, flags,
+    CallRow, CollectiveRow, CopyRow, DeviceRow, DeviceTime, KernelRow, PendingRow, RangeRow, Row, Rows,
+    Sample, StepRow, SummaryKind, Window, flags,
 };
 use serde::{Deserialize, Serialize};
 
+use super::seal::gap;
 use super::windows::Windows;
 use crate::clock::Clock;
 use crate::loss::Source;
@@ -312,15 +313,7 @@ impl Translator<'_> {
         match serde_json::from_str(json) {
             Ok(Note::Version { library, version }) => drop(self.facts.versions.insert(library, version)),
             Ok(Note::Buffering) => drop(self.facts.buffering_sources.insert(source.into())),
-            Ok(Note::Unavailable(why)) => {
-                self.rows.push(&GapRow {
-                    time_ns,
-                    source,
-                    reason: "unavailable",
-                    detail: Some(&why),
-                    ..GapRow::default()
-                });
-            }
+            Ok(Note::Unavailable(why)) => self.rows.push(&gap(time_ns, source, "unavailable", None, &why)),
             Ok(Note::Device(device)) => self.rows.push(&DeviceRow {
                 time_ns,
                 device: device.index,
@@ -332,17 +325,13 @@ impl Translator<'_> {
                 compute_units: Some(device.compute_units),
                 ..DeviceRow::default()
             }),
-            Err(_) => {
-                let detail = Some("A note in the ring could not be read.");
-                self.rows.push(&GapRow {
-                    time_ns,
-                    source,
-                    reason: "dropped",
-                    count: Some(1),
-                    detail,
-                    ..GapRow::default()
-                });
-            }
+            Err(_) => self.rows.push(&gap(
+                time_ns,
+                source,
+                "dropped",
+                Some(1),
+                "A note in the ring could not be read.",
+            )),
         }
     }
 }

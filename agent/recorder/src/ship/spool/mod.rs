@@ -202,6 +202,7 @@ impl Spool {
         self.entries.clear();
         self.used = [0; 2];
         if let Some(folder) = self.folder.take() {
+            crate::obituary::withdraw(&self.manifest);
             folder.remove_all();
         }
     }
