@@ -33,7 +33,7 @@ async fn main() -> anyhow::Result<()> {
                 rows.extend((0..batch.num_rows()).map(|row| object(batch, row)));
                 Ok(())
             };
-            store.scan(&job, table, collect).await?;
+            store.scan(&store.listing(&job).await?, &gputrace_store::Scan::of(table), collect).await?;
         }
         tables.insert(table.name().into(), rows.into());
     }

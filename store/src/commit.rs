@@ -156,7 +156,7 @@ mod tests {
     use gputrace_schema::{Row, Rows, StepRow, Table};
 
     use super::*;
-    use crate::{Part, Progress, encode};
+    use crate::{Part, Progress, Scan, encode};
 
     fn step_file(step: i64) -> Vec<EncodedFile> {
         let mut rows = Rows::default();
@@ -171,7 +171,7 @@ mod tests {
             steps.extend(StepRow::read(batch)?.map(|row| row.step));
             Ok(())
         };
-        store.scan(job, Table::Steps, collect).await.unwrap();
+        store.scan(&store.listing(job).await.unwrap(), &Scan::of(Table::Steps), collect).await.unwrap();
         steps
     }
 

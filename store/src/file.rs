@@ -43,6 +43,12 @@ pub struct EncodedFile {
     pub(crate) bytes: Bytes,
 }
 
+impl EncodedFile {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
 impl Part {
     fn order(&self) -> (bool, Option<i32>, i32, Uuid) {
         (self.rank.is_none(), self.rank, self.attempt, self.process)

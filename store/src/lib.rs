@@ -13,4 +13,5 @@ pub use commit::{Committed, JobLog};
 pub use error::{Result, StoreError};
 pub use file::{EncodedFile, Part, encode};
 pub use ledger::{Changes, Ending, Ledger, Member, Progress};
+pub use scan::{Listing, Scan};
 pub use store::Store;
