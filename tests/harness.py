@@ -110,6 +110,18 @@ class Site:
     def jobs(self):
         return json.loads(self.gputrace("jobs", self.store, "--json").stdout)
 
+    def load(self, *paths, **options):
+        return self.gputrace("import", "--store", self.store, *paths, **options)
+
+    def report(self, *arguments):
+        """As JSON. It also makes sure that the text can be written, and that each finding's query runs."""
+        report = json.loads(self.gputrace("report", self.store, "--json", *arguments).stdout)
+        text = self.gputrace("report", self.store, *arguments).stdout
+        assert report["state"] == "running" or text.splitlines()[0] == report["verdict"]
+        for finding in report["findings"]:
+            assert query(self.store, finding["query"]) or not finding["ranks"], finding
+        return report
+
     def query(self, sql):
         return query(self.store, sql)
 
@@ -119,6 +131,15 @@ class Site:
 
     def leftovers(self):
         return [*self.rings.glob("*/*-*"), *self.spool.glob("*/*-*")]
+
+
+def faults(report):
+    """The culprits by kind, without the findings that a healthy job may have."""
+    found = {}
+    for finding in report["findings"]:
+        if finding["kind"] not in ("incomplete", "idle"):
+            found[finding["kind"]] = sorted(found.get(finding["kind"], []) + finding["ranks"])
+    return found
 
 
 def agent(port, rank=0, **variables):

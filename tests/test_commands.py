@@ -105,7 +105,7 @@ def test_an_awkward_store_path_stays_a_path(site, script, path):
     site.store = site.folder / path
     result = site.run(script, "range", "x", job="007")
     assert site.query("SELECT job, name FROM ranges") == [("007", "x")]
-    assert [row[1] for row in duckdb.sql(result.stderr.splitlines()[-1]).fetchall()] == ["x"]
+    assert [row[1] for row in duckdb.sql(result.stderr.splitlines()[-3]).fetchall()] == ["x"]
 
 
 def test_a_store_reads_while_empty_and_after_a_move(site, script):

@@ -50,7 +50,7 @@ def test_a_ddp_job_is_recorded_once_under_the_right_ranks(site):
 
     assert f"{RANKS} of {RANKS} ranks" in result.stderr
     assert "nothing lost" in result.stderr
-    pasted = duckdb.sql(result.stderr.splitlines()[-1]).fetchall()
+    pasted = duckdb.sql(result.stderr.splitlines()[-3]).fetchall()
     assert [row[:2] for row in pasted] == [(rank, STEPS) for rank in range(RANKS)]
 
     for table in (folder for folder in site.store.iterdir() if folder.is_dir() and folder.name != "_gputrace"):

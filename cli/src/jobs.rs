@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
-use std::time::{SystemTime, UNIX_EPOCH};
 
+use gputrace_analysis::words::{duration, number};
 use gputrace_schema::JobName;
 use gputrace_store::{Ending, Ledger, Member, Progress, Store};
 use serde::Serialize;
 
-use crate::terminal::{self, number};
+use crate::choice::StoreChoice;
+use crate::terminal;
 
 /// Heartbeats come every 2 s.
 const SILENT_AFTER_NS: i64 = 60_000_000_000;
@@ -16,12 +17,8 @@ const SILENT_AFTER_NS: i64 = 60_000_000_000;
 /// List a store's jobs, a line an attempt, newest first
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The store's folder [default: ./gputrace-store]
-    #[arg(value_name = "STORE", conflicts_with = "store")]
-    folder: Option<String>,
-    /// The same as STORE
-    #[arg(long)]
-    store: Option<String>,
+    #[command(flatten)]
+    store: StoreChoice,
     /// Print a JSON list
     #[arg(long)]
     json: bool,
@@ -79,7 +76,7 @@ impl Attempt {
 
 /// Helpers usually end with no goodbye, so they count only where there is nothing else.
 fn state(processes: &[(&Member, Progress)]) -> &'static str {
-    let now_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+    let now_ns = gputrace_recorder::wall_ns();
     let only_helpers = processes.iter().all(|(member, _)| member.helper);
     let any = |test: &dyn Fn(&Progress) -> bool| {
         processes.iter().any(|(member, progress)| member.helper == only_helpers && test(progress))
@@ -98,10 +95,9 @@ fn state(processes: &[(&Member, Progress)]) -> &'static str {
 }
 
 pub fn jobs(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let location = arguments.folder.or(arguments.store).unwrap_or(crate::DEFAULT_STORE.into());
     let (mut attempts, mut status) = (Vec::new(), ExitCode::SUCCESS);
     crate::runtime(1)?.block_on(async {
-        let store = Store::open(&location).await?;
+        let store = Store::open(arguments.store.location()).await?;
         for job in store.jobs().await? {
             match store.ledger(&job).await {
                 Ok(ledger) => attempts.extend(Attempt::all(&job, &ledger, |_| true)),
@@ -133,7 +129,7 @@ fn line(attempt: &Attempt) -> [String; 8] {
         attempt.state.into(),
         attempt.ranks_seen(),
         started.naive_utc().to_string(),
-        terminal::duration(attempt.last_seen_ns.saturating_sub(attempt.started_ns).max(0)),
+        duration(attempt.last_seen_ns.saturating_sub(attempt.started_ns).max(0)),
         number(attempt.rows),
         number(attempt.dropped),
     ]

@@ -1,9 +1,14 @@
 //! The `gputrace` command: arguments, wiring and terminal output.
 
+mod choice;
+mod clocks;
+mod diff;
 mod embedded;
 mod identify;
+mod import;
 mod jobs;
 mod recover;
+mod report;
 mod run;
 mod serve;
 mod signals;
@@ -31,6 +36,10 @@ struct Arguments {
 enum Command {
     Run(run::Arguments),
     Serve(serve::Arguments),
+    Import(import::Arguments),
+    Report(report::Arguments),
+    Diff(diff::Arguments),
+    Clocks(clocks::Arguments),
     Identify(identify::Arguments),
     Recover(recover::Arguments),
     Jobs(jobs::Arguments),
@@ -40,6 +49,10 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::run(arguments),
         Command::Serve(arguments) => serve::serve(arguments),
+        Command::Import(arguments) => import::import(arguments),
+        Command::Report(arguments) => report::report(arguments),
+        Command::Diff(arguments) => diff::diff(arguments),
+        Command::Clocks(arguments) => clocks::clocks(arguments),
         Command::Identify(arguments) => identify::identify(arguments),
         Command::Recover(arguments) => recover::recover(arguments),
         Command::Jobs(arguments) => jobs::jobs(arguments),

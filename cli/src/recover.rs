@@ -6,12 +6,13 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use gputrace_analysis::words::counted;
 use gputrace_recorder::recovery::{Report, Scope, Sweep, sweep};
 use gputrace_recorder::{Collector, Config};
 use gputrace_schema::JobName;
 
 use crate::embedded::{Embedded, LOOPBACK};
-use crate::terminal::{self, counted};
+use crate::terminal;
 
 const RETRY: Duration = Duration::from_millis(50);
 /// How long to wait for someone else to finish recovering a process.

@@ -3,10 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use anyhow::Context;
-
-pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { '?' } else { c }).collect()
-}
+pub use gputrace_schema::printable;
 
 /// A line on stderr, which a job's own output does not share a pipe with.
 pub fn say(message: &str) {
@@ -41,26 +38,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> Vec<S
     rows.iter().map(|row| printable(line(row).trim_end())).collect()
 }
 
-pub fn number(value: u64) -> String {
-    let digits = value.to_string();
-    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-    groups.join(",")
-}
-
-pub fn counted(value: u64, one: &str, many: &str) -> String {
-    format!("{} {}", number(value), if value == 1 { one } else { many })
-}
-
-pub fn duration(nanoseconds: i64) -> String {
-    let units = [("h", 3600e9), ("min", 60e9), ("s", 1e9), ("ms", 1e6), ("µs", 1e3)];
-    match units.into_iter().find(|&(_, size)| nanoseconds as f64 >= size) {
-        Some((unit, size)) => format!("{:.1} {unit}", nanoseconds as f64 / size),
-        None => format!("{nanoseconds} ns"),
+pub fn shortened(text: &str, width: usize) -> String {
+    match text.char_indices().nth(width - 1) {
+        Some((end, _)) if text.chars().count() > width => format!("{}…", &text[..end]),
+        _ => text.into(),
     }
-}
-
-#[test]
-fn numbers_and_times_read_well() {
-    assert_eq!([0, 999, 1000, 1234567].map(number), ["0", "999", "1,000", "1,234,567"]);
-    assert_eq!([5, 12_340_000, 90_000_000_000].map(duration), ["5 ns", "12.3 ms", "1.5 min"]);
 }

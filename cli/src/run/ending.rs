@@ -5,14 +5,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use gputrace_analysis::words::counted;
 use gputrace_recorder::recovery::{End, Scope, Sweep};
 use gputrace_recorder::{Collector, Config};
 use gputrace_schema::JobName;
 
-use super::{nothing, summary};
+use super::{nothing, summary, verdict};
 use crate::embedded::Embedded;
 use crate::recover::sweep_until_settled;
-use crate::terminal::{self, counted, quoted};
+use crate::terminal::{self, quoted};
 
 /// Ranks may outlive their launcher by a moment.
 const DYING: Duration = Duration::from_secs(2);
@@ -49,7 +50,9 @@ impl Ended<'_> {
             terminal::say(&format!("nothing was recorded: {}", nothing::reason(self.program, self.status)));
         }
         for (job, processes) in &seen {
-            summary::print(&store, job, processes).await?;
+            if let Some(attempt) = summary::print(&store, job, processes).await? {
+                verdict::print(&store, job, attempt).await?;
+            }
         }
         Ok(())
     }

@@ -5,12 +5,13 @@ mod library;
 mod nothing;
 mod summary;
 mod supervise;
+mod verdict;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::anyhow;
 use ending::Ended;
@@ -27,8 +28,8 @@ const GRACE: Duration = Duration::from_secs(3);
 
 /// Run a command under the agent
 ///
-/// Unless GPUTRACE_COLLECTOR is set, an aggregator runs alongside and a summary is printed to stderr
-/// at the end. Signals and the exit status are passed on.
+/// Unless GPUTRACE_COLLECTOR is set, an aggregator runs alongside and a summary and a verdict
+/// go to stderr at the end. Signals and the exit status are passed on.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gputrace run -- torchrun --nproc-per-node 4 train.py")]
 pub struct Arguments {
@@ -54,6 +55,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     command.envs(arguments.job.iter().map(|job| ("GPUTRACE_JOB", job.as_str())));
     signals.undo_in(&mut command);
 
+    let mut job = arguments.job.clone();
     let (collector, embedded) = match collector_that_is_set(&arguments)? {
         Some(collector) => (collector, None),
         None => {
@@ -62,7 +64,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
             command
                 .env("GPUTRACE_COLLECTOR", embedded.collector.to_string())
                 .env("GPUTRACE_TOKEN", &embedded.token);
-            command.envs(mint_job(&arguments.command).map(|job| ("GPUTRACE_RUN_JOB", job.to_string())));
+            let minted = mint_job(&arguments.command);
+            command.envs(minted.iter().map(|job| ("GPUTRACE_RUN_JOB", job.as_str())));
+            job = job.or(minted);
             (embedded.collector.clone(), Some(embedded))
         }
     };
@@ -75,8 +79,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     };
     let status = supervise::wait(&mut child, &signals)?;
 
-    let ended =
-        Ended { program, pid: child.id(), status, job: arguments.job.as_ref(), collector: &collector };
+    let ended = Ended { program, pid: child.id(), status, job: job.as_ref(), collector: &collector };
     let advice = format!("interrupted; to send what is left: {}", ended.recover_command(embedded.as_ref()));
     let interrupted = runtime.spawn_blocking(move || {
         while signals.next() == libc::SIGCHLD {}
@@ -122,7 +125,6 @@ fn mint_job(command: &[OsString]) -> Option<JobName> {
     }
     let script = argv.iter().find_map(|argument| argument.strip_suffix(".py")?.rsplit('/').next());
     let program: String = script.unwrap_or(gputrace_identity::program_name(argv)).chars().take(64).collect();
-    let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-    let time = chrono::DateTime::from_timestamp(seconds as i64, 0)?.format("%Y%m%d-%H%M%S");
+    let time = chrono::DateTime::from_timestamp_nanos(gputrace_recorder::wall_ns()).format("%Y%m%d-%H%M%S");
     Some(JobName::sanitize(&format!("{program}-{time}-{:04x}", uuid::Uuid::new_v4().as_fields().1)))
 }

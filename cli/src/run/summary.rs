@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gputrace_analysis::words::{counted, duration, number};
 use gputrace_schema::reference::read_parquet_sql;
-use gputrace_schema::{GapRow, JobName, ProcessRow, Row, StepRow, SummaryRow, Table, owners};
-use gputrace_store::{Ledger, Store};
+use gputrace_schema::{GapRow, JobName, ProcessRow, Row, StepRow, Table, owners};
+use gputrace_store::{Ledger, Listing, Scan, Store};
 use uuid::Uuid;
 
 use crate::jobs::Attempt;
-use crate::terminal::{self, counted, number};
+use crate::terminal;
 
 const MAX_RANK_LINES: usize = 16;
 const MAX_GAP_LINES: usize = 8;
@@ -19,38 +20,39 @@ struct Process {
     revision: i32,
     pid: Option<i32>,
     ending: String,
-    has_kernels: bool,
     /// By source, reason and detail.
     gaps: BTreeMap<[String; 3], Option<i64>>,
 }
 
 type Processes = BTreeMap<Uuid, Process>;
 
-pub async fn print(store: &Store, job: &JobName, ids: &BTreeSet<Uuid>) -> anyhow::Result<()> {
-    let (ledger, processes) = (store.ledger(job).await?, read(store, job, ids).await?);
-    let attempts = Attempt::all(job, &ledger, |process| ids.contains(&process));
+/// Returns the last attempt that has ranks, or else the last.
+pub async fn print(store: &Store, job: &JobName, ids: &BTreeSet<Uuid>) -> anyhow::Result<Option<i32>> {
+    let listing = store.listing(job).await?;
+    let (ledger, processes) = (&listing.ledger, read(store, &listing, ids).await?);
+    let attempts = Attempt::all(job, ledger, |process| ids.contains(&process));
     for attempt in &attempts {
         let own: Vec<_> = processes
             .iter()
             .filter(|(id, _)| ledger.members.get(id).is_some_and(|member| member.attempt == attempt.attempt))
             .collect();
         terminal::say(&headline(attempt, &own));
-        rank_lines(&ledger, &own)
+        rank_lines(ledger, &own)
             .iter()
             .chain(&gap_lines(&own))
             .for_each(|line| terminal::say_more(&format!("  {line}")));
     }
     if let Some(attempt) = attempts.last() {
         terminal::say("to see more, paste this into DuckDB:");
-        terminal::say_more(&format!("  {}", query(store, attempt, &processes)));
+        terminal::say_more(&format!("  {}", query(store, &listing, attempt, &processes)));
     }
-    Ok(())
+    Ok(attempts.iter().max_by_key(|attempt| attempt.ranks > 0).map(|attempt| attempt.attempt))
 }
 
 /// Visits the rows of one table that belong to `processes`.
 macro_rules! for_each_row {
     ($store:expr, $job:expr, $processes:expr, |$process:ident, $row:ident: $type:ident| $body:expr) => {
-        $store.scan($job, $type::TABLE, |batch| {
+        $store.scan($job, &Scan::of($type::TABLE), |batch| {
             for (owner, $row) in owners(batch)?.zip($type::read(batch)?) {
                 if let Some($process) =
                     owner.process.parse().ok().and_then(|id: Uuid| $processes.get_mut(&id))
@@ -63,13 +65,10 @@ macro_rules! for_each_row {
     };
 }
 
-async fn read(store: &Store, job: &JobName, ids: &BTreeSet<Uuid>) -> anyhow::Result<Processes> {
+async fn read(store: &Store, job: &Listing, ids: &BTreeSet<Uuid>) -> anyhow::Result<Processes> {
     let mut processes: Processes = ids.iter().map(|&id| (id, Process::default())).collect();
     for_each_row!(store, job, processes, |process, row: StepRow| process.steps_ns.push(row.duration_ns))
         .await?;
-    for_each_row!(store, job, processes, |process, row: SummaryRow| process.has_kernels |=
-        row.kind == "kernel")
-    .await?;
     for_each_row!(store, job, processes, |process, row: ProcessRow| process.revise(&row)).await?;
     for_each_row!(store, job, processes, |process, row: GapRow| {
         add_gap(
@@ -138,7 +137,7 @@ fn rank_lines(ledger: &Ledger, processes: &[(&Uuid, &Process)]) -> Vec<String> {
     shown.sort_by_key(|(_, process)| (process.ending == "exit 0", std::cmp::Reverse(process.median_ns())));
     let hidden = shown.split_off(shown.len().min(MAX_RANK_LINES));
     shown.sort_by_key(|(member, process)| (member.rank.is_none(), member.rank, process.pid));
-    let time = |time_ns: Option<i64>| time_ns.map_or("-".into(), terminal::duration);
+    let time = |time_ns: Option<i64>| time_ns.map_or("-".into(), duration);
     let rows: Vec<_> = (shown.iter())
         .map(|(member, process)| {
             [
@@ -182,7 +181,7 @@ fn gap_lines(processes: &[(&Uuid, &Process)]) -> Vec<String> {
     gaps.iter().take(MAX_GAP_LINES).map(line).chain(more).collect()
 }
 
-fn query(store: &Store, attempt: &Attempt, processes: &Processes) -> String {
+fn query(store: &Store, listing: &Listing, attempt: &Attempt, processes: &Processes) -> String {
     let from = |table| {
         format!(
             "FROM {} WHERE attempt = {}",
@@ -191,7 +190,7 @@ fn query(store: &Store, attempt: &Attempt, processes: &Processes) -> String {
         )
     };
     let totals = "sum(count) AS count, sum(total_ns) / 1e6 AS total_ms";
-    if processes.values().any(|process| process.has_kernels) {
+    if [Table::Kernels, Table::Devices].into_iter().any(|table| listing.rows(table, attempt.attempt) > 0) {
         format!(
             "SELECT name, {totals} {} AND kind = 'kernel' GROUP BY ALL ORDER BY total_ms DESC LIMIT 20;",
             from(Table::Summaries)

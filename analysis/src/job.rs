@@ -1,0 +1,317 @@
+//! One attempt of a job, as the analyses see it. Times are on each rank's own clock.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gputrace_schema::JobName;
+use uuid::Uuid;
+
+use crate::cover::Cover;
+
+/// An index into `Job::names`.
+pub type Name = u32;
+
+pub struct Job {
+    pub store: String,
+    pub name: JobName,
+    pub attempt: i32,
+    pub attempts: usize,
+    pub world_size: Option<i32>,
+    /// By rank. Where no process has one, all but the helpers.
+    pub ranks: Vec<Rank>,
+    pub other_processes: usize,
+    pub names: Vec<Arc<str>>,
+    pub comms: Vec<Comm>,
+    pub shapes: Vec<Shape>,
+    pub gaps: Vec<Gap>,
+    /// The share of per-event rows that was read, if there were too many for all.
+    pub detail_share: Option<f64>,
+    /// False if the steps that were asked for end before the job does.
+    pub includes_end: bool,
+}
+
+pub struct Comm {
+    pub name: String,
+    pub description: Option<String>,
+    pub size: Option<usize>,
+    pub members: Option<Vec<i32>>,
+}
+
+/// A kernel with one grid, which is taken to be one amount of work.
+pub struct Shape {
+    pub name: Name,
+    pub is_compute: bool,
+    pub count: i64,
+    pub total_ns: i64,
+}
+
+pub struct Gap {
+    pub rank: Option<i32>,
+    pub source: String,
+    pub reason: String,
+    pub count: Option<i64>,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum End {
+    #[default]
+    NotYet,
+    Exit(i32),
+    Signal(i32),
+    /// With no goodbye, and nobody saw how.
+    Lost,
+    /// An import, which does not tell.
+    Trace,
+    /// An import that shows the operations in flight when it was taken.
+    Dump,
+}
+
+#[derive(Default)]
+pub struct Rank {
+    pub process: Uuid,
+    pub rank: Option<i32>,
+    pub pid: Option<i32>,
+    pub host: Option<String>,
+    pub node: Option<String>,
+    pub end: End,
+    pub alive_ns: i64,
+    /// When a survivor found it dead.
+    pub found_dead_ns: Option<i64>,
+    pub devices: BTreeMap<i32, Device>,
+    pub steps: Vec<Step>,
+    pub step_source: Option<&'static str>,
+    /// Each by start.
+    pub work: Vec<Work>,
+    pub operations: Vec<Operation>,
+    pub doing: [Cover; Doing::ALL.len()],
+    /// By communicator: the last operation that a dump says was finished.
+    pub completed: BTreeMap<u32, i64>,
+    /// Where its first unfinished operation was called.
+    pub code: Option<String>,
+    pub pulse: Option<Pulse>,
+    pub windows: Vec<Window>,
+}
+
+pub struct Device {
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub number: i32,
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// The end of the device work that it launched, which may be long after its own.
+    pub drained_ns: i64,
+}
+
+/// A kernel or copy with a usable time.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub start_ns: i64,
+    pub end_ns: i64,
+    /// An index into `Job::shapes`; 0 for a copy.
+    pub shape: u32,
+    pub device: i16,
+    pub class: Class,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Compute,
+    Communication,
+    Copy,
+}
+
+/// An `Option` of a number that is never negative, in half the room. There are millions of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Known<T>(T);
+
+impl<T: Copy + PartialOrd + From<i8>> Known<T> {
+    pub fn new(value: Option<T>) -> Self {
+        Self(value.filter(|&value| value >= 0.into()).unwrap_or((-1).into()))
+    }
+
+    pub fn get(self) -> Option<T> {
+        (self.0 >= 0.into()).then_some(self.0)
+    }
+}
+
+/// One rank's part in a collective, send or receive, over the time in which it may wait for peers.
+#[derive(Clone, Copy)]
+pub struct Operation {
+    pub start_ns: i64,
+    pub duration_ns: Known<i64>,
+    pub seq: Known<i64>,
+    pub bytes: Known<i64>,
+    pub op: Name,
+    pub dtype: Known<i32>,
+    /// An index into `Job::comms`.
+    pub comm: Known<i32>,
+    pub peer: Known<i32>,
+    pub step: Known<i32>,
+    pub pattern: Pattern,
+    pub on_device: bool,
+    pub is_open: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Pattern {
+    /// Nobody finishes before everybody has begun.
+    Together,
+    /// Some may: a broadcast's root, for one.
+    Loose,
+    Send,
+    Receive,
+}
+
+/// What a host thread was in, most telling first.
+#[derive(Clone, Copy)]
+pub enum Doing {
+    Data,
+    Gc,
+    Collective,
+    Allocating,
+    Synchronizing,
+    Launching,
+    Optimizer,
+    Operators,
+}
+
+/// From the last heartbeat.
+#[derive(Default)]
+pub struct Pulse {
+    pub time_ns: i64,
+    pub progress_ns: Option<i64>,
+    pub is_stalled: bool,
+    /// The last heartbeat that said so.
+    pub stalled_ns: Option<i64>,
+    /// The newest range that was open.
+    pub range: Option<(i64, String)>,
+}
+
+/// From `summaries`.
+#[derive(Default)]
+pub struct Window {
+    pub start_ns: i64,
+    pub duration_ns: i64,
+    pub steps: Option<(i64, i64)>,
+    pub data_ns: i64,
+    pub gc_ns: i64,
+    pub collective_ns: i64,
+    pub has_pairwise: bool,
+    /// By device: the time covered by compute, by communication, by either, and by anything.
+    pub covered_ns: BTreeMap<i32, [i64; 4]>,
+    /// Kernels by shape, which here is only their name: how many, and their total time.
+    pub kernels: Vec<(u32, f32, f32)>,
+}
+
+impl Job {
+    pub fn text(&self, name: Name) -> &str {
+        &self.names[name as usize]
+    }
+
+    pub fn comm(&self, operation: &Operation) -> Option<&Comm> {
+        Some(&self.comms[operation.comm.get()? as usize])
+    }
+
+    pub fn index_of(&self, rank: i32) -> Option<usize> {
+        self.ranks.binary_search_by_key(&Some(rank), |found| found.rank).ok()
+    }
+
+    /// The ranks at these indexes.
+    pub fn numbers(&self, indexes: impl IntoIterator<Item = usize>) -> Vec<i32> {
+        let mut numbers: Vec<_> = indexes.into_iter().filter_map(|index| self.ranks[index].rank).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        numbers
+    }
+}
+
+impl Comm {
+    pub fn label(&self) -> String {
+        self.description
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |description| format!("{} ({description})", self.name))
+    }
+}
+
+impl Shape {
+    pub fn mean_ns(&self) -> f64 {
+        self.total_ns as f64 / self.count.max(1) as f64
+    }
+}
+
+impl End {
+    pub fn is_import(self) -> bool {
+        matches!(self, Self::Trace | Self::Dump)
+    }
+}
+
+impl Rank {
+    pub fn step_index(&self, number: i32) -> Option<usize> {
+        let guess = usize::try_from(number.checked_sub(self.steps.first()?.number)?).ok()?;
+        match self.steps.get(guess) {
+            Some(step) if step.number == number => Some(guess),
+            _ => self.steps.binary_search_by_key(&number, |step| step.number).ok(),
+        }
+    }
+
+    pub fn median_step_ns(&self) -> Option<i64> {
+        crate::stats::median(self.steps.iter().map(|step| (step.end_ns - step.start_ns) as f64))
+            .map(|ns| ns as i64)
+    }
+
+    /// All that it knows of, if none has been seen to work.
+    pub fn devices_in_use(&self) -> impl Iterator<Item = (i32, &Device)> {
+        let summarised = self.windows.iter().flat_map(|window| window.covered_ns.keys().copied());
+        let used: std::collections::BTreeSet<_> =
+            self.work.iter().rev().take(4096).map(|work| work.device.into()).chain(summarised).collect();
+        self.devices
+            .iter()
+            .filter(move |(index, _)| used.is_empty() || used.contains(index))
+            .map(|(&index, device)| (index, device))
+    }
+}
+
+impl Work {
+    pub fn span(&self) -> (i64, i64) {
+        (self.start_ns, self.end_ns)
+    }
+}
+
+impl Operation {
+    pub fn span(&self) -> Option<(i64, i64)> {
+        Some((self.start_ns, self.start_ns + self.duration_ns.get()?))
+    }
+
+    pub fn is_pairwise(&self) -> bool {
+        matches!(self.pattern, Pattern::Send | Pattern::Receive)
+    }
+}
+
+impl Pattern {
+    pub fn of(op: &str) -> Self {
+        match op {
+            "all_reduce" | "all_gather" | "reduce_scatter" | "barrier" => Self::Together,
+            "send" => Self::Send,
+            "recv" => Self::Receive,
+            _ => Self::Loose,
+        }
+    }
+}
+
+impl Doing {
+    pub const ALL: [(Self, &str); 8] = [
+        (Self::Data, "data"),
+        (Self::Gc, "gc"),
+        (Self::Collective, "collective"),
+        (Self::Allocating, "allocating"),
+        (Self::Synchronizing, "synchronizing"),
+        (Self::Launching, "launching"),
+        (Self::Optimizer, "optimizer"),
+        (Self::Operators, "operators"),
+    ];
+}

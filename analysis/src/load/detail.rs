@@ -1,0 +1,175 @@
+//! Kernels, copies, and what the host was doing.
+
+use foldhash::HashMap;
+use gputrace_schema::classify::{self, Category};
+use gputrace_schema::{CallRow, CopyRow, KernelRow, RangeRow, Table, flags};
+use gputrace_store::Scan;
+
+use super::{Names, Part, Source, for_each_row, operations, usable_span};
+use crate::Result;
+use crate::job::{Class, Doing, Job, Known, Name, Operation, Pattern, Rank, Shape, Work};
+
+pub(super) fn scan_of<'c>(
+    source: &Source<'_>,
+    table: Table,
+    columns: &'c [&'c str],
+    parts: &[Part],
+) -> Scan<'c> {
+    let from_ns = parts.iter().map(|part| *part.time_ns.start()).min().unwrap_or(i64::MIN);
+    let last_step = parts.iter().map(|part| *part.steps.end()).max().unwrap_or(i64::MAX);
+    Scan {
+        bounds: vec![("start_ns", from_ns..=i64::MAX), ("step", i64::MIN..=last_step)],
+        ..source.scan(table, columns)
+    }
+}
+
+/// A row's start and end, if they are usable and it is wanted.
+macro_rules! wanted_span {
+    ($row:ident, $part:expr) => {
+        usable_span($row.start_ns, $row.duration_ns).filter(|&(start_ns, _)| {
+            $row.flags & flags::NO_USABLE_TIME == 0 && $part.has($row.step, start_ns)
+        })
+    };
+}
+
+pub(super) fn step_number(step: Option<i64>) -> Known<i32> {
+    Known::new(step.and_then(|step| step.try_into().ok()))
+}
+
+fn add_work(
+    rank: &mut Rank,
+    (start_ns, end_ns): (i64, i64),
+    step: Option<i64>,
+    device: Option<i32>,
+    shape: u32,
+    class: Class,
+) {
+    rank.work.push(Work { start_ns, end_ns, shape, device: device.unwrap_or(0) as i16, class });
+    if let Some(index) = step_number(step).get().and_then(|number| rank.step_index(number)) {
+        rank.steps[index].drained_ns = rank.steps[index].drained_ns.max(end_ns);
+    }
+}
+
+pub(super) async fn load(
+    source: &Source<'_>,
+    job: &mut Job,
+    names: &mut Names,
+    parts: &[Part],
+) -> Result<()> {
+    operations::load(source, job, names, parts).await?;
+    load_kernels(source, job, names, parts).await?;
+    let columns = ["start_ns", "duration_ns", "device", "step", "flags"];
+    for_each_row!(source, scan_of(source, Table::Copies, &columns, parts), |index, row: CopyRow| {
+        if let Some(span) = wanted_span!(row, parts[index]) {
+            add_work(&mut job.ranks[index], span, row.step, row.device, 0, Class::Copy);
+        }
+    })?;
+    load_host(source, &mut job.ranks, parts).await?;
+    for rank in &mut job.ranks {
+        rank.work.sort_by_key(|work| work.start_ns);
+        rank.doing.iter_mut().for_each(|cover| cover.settle());
+    }
+    Ok(())
+}
+
+async fn load_kernels(source: &Source<'_>, job: &mut Job, names: &mut Names, parts: &[Part]) -> Result<()> {
+    let Job { ranks, shapes, .. } = job;
+    // Where no source gives a device's collectives, its communication kernels stand in for them.
+    let lacks_operations: Vec<_> =
+        ranks.iter().map(|rank| rank.operations.iter().all(|operation| !operation.on_device)).collect();
+    let (mut known, mut ops) = (HashMap::default(), HashMap::<Name, (Name, Pattern)>::default());
+    let columns = [
+        "start_ns",
+        "duration_ns",
+        "name",
+        "category",
+        "device",
+        "grid_x",
+        "grid_y",
+        "grid_z",
+        "step",
+        "flags",
+    ];
+    for_each_row!(
+        source,
+        scan_of(source, Table::Kernels, &columns, parts),
+        names.begin_batch(),
+        |index, row: KernelRow| {
+            let Some(span) = wanted_span!(row, parts[index]) else { continue };
+            let (name, is_compute) = (names.in_batch(row.name), row.category == Category::Compute.as_str());
+            let shape = *known
+                .entry((name, [row.grid_x, row.grid_y, row.grid_z].map(|size| size.unwrap_or(0))))
+                .or_insert_with(|| {
+                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0 });
+                    shapes.len() - 1
+                });
+            shapes[shape].count += 1;
+            shapes[shape].total_ns = shapes[shape].total_ns.saturating_add(span.1 - span.0);
+            let class = if is_compute { Class::Compute } else { Class::Communication };
+            add_work(&mut ranks[index], span, row.step, row.device, shape as u32, class);
+            if !is_compute && lacks_operations[index] {
+                let (op, pattern) = *ops.entry(name).or_insert_with(|| {
+                    let op = classify::kernel_operation(row.name);
+                    (names.of(op), Pattern::of(op))
+                });
+                let (duration_ns, step) = (Known::new(row.duration_ns), step_number(row.step));
+                ranks[index].operations.push(Operation {
+                    duration_ns,
+                    step,
+                    on_device: true,
+                    ..operations::bare(span.0, op, pattern)
+                });
+            }
+        }
+    )?;
+    Ok(())
+}
+
+fn doing_in_call(name: &str) -> Doing {
+    let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    if has(&["Launch", "launch"]) {
+        Doing::Launching
+    } else if has(&[
+        "Malloc",
+        "Alloc",
+        "Free",
+        "MemCreate",
+        "MemMap",
+        "MemUnmap",
+        "MemRelease",
+        "HostRegister",
+    ]) {
+        Doing::Allocating
+    } else if has(&["Synchronize", "Memcpy"]) {
+        Doing::Synchronizing
+    } else {
+        Doing::Launching
+    }
+}
+
+async fn load_host(source: &Source<'_>, ranks: &mut [Rank], parts: &[Part]) -> Result<()> {
+    let columns = ["start_ns", "duration_ns", "kind", "step", "flags"];
+    for_each_row!(source, scan_of(source, Table::Ranges, &columns, parts), |index, row: RangeRow| {
+        let doing = match row.kind {
+            "data" => Doing::Data,
+            "gc" => Doing::Gc,
+            "optimizer" => Doing::Optimizer,
+            "op" => Doing::Operators,
+            _ => continue,
+        };
+        wanted_span!(row, parts[index]).inspect(|&span| ranks[index].doing[doing as usize].add(span));
+    })?;
+    let (columns, mut known) = (["start_ns", "duration_ns", "name", "step", "flags"], HashMap::default());
+    for_each_row!(
+        source,
+        scan_of(source, Table::Calls, &columns, parts),
+        known.clear(),
+        |index, row: CallRow| {
+            let doing = *known
+                .entry((row.name.as_ptr().addr(), row.name.len()))
+                .or_insert_with(|| doing_in_call(row.name));
+            wanted_span!(row, parts[index]).inspect(|&span| ranks[index].doing[doing as usize].add(span));
+        }
+    )?;
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Who the ranks are, how they ended, and what they say they missed.
+
+use std::collections::BTreeSet;
+
+use gputrace_schema::{DeviceRow, GapRow, ProcessRow, Row, Table, owners};
+use gputrace_store::Scan;
+use serde_json::Value;
+
+use super::{Source, for_each_row};
+use crate::Result;
+use crate::job::{Device, End, Gap, Job, Rank};
+
+pub fn attributes(attrs: Option<&str>) -> Value {
+    attrs.and_then(|attrs| serde_json::from_str(attrs).ok()).unwrap_or_default()
+}
+
+fn revise(rank: &mut Rank, row: &ProcessRow<'_>) {
+    let attributes = attributes(row.attrs);
+    (rank.pid, rank.host, rank.node) = (row.pid, row.host.map(Into::into), row.node.map(Into::into));
+    rank.found_dead_ns = attributes["found_dead_ns"].as_i64();
+    rank.end = match (attributes["format"].as_str(), row.exit_code, row.signal) {
+        (Some("flight_recorder"), ..) => End::Dump,
+        (Some(_), ..) => End::Trace,
+        (_, Some(code), _) => End::Exit(code),
+        (.., Some(signal)) => End::Signal(signal),
+        _ if row.state == "running" => End::NotYet,
+        _ => End::Lost,
+    };
+}
+
+pub async fn load(source: &Source<'_>) -> Result<Job> {
+    let (ledger, all) = (&source.listing.ledger, |table| Scan { columns: None, ..source.scan(table, &[]) });
+    let new = |index: usize| Rank {
+        process: source.processes[index],
+        rank: source.members[index].rank,
+        alive_ns: source.progress[index].alive_ns.clamp(-(1 << 60), 1 << 62),
+        ..Rank::default()
+    };
+    let mut ranks: Vec<_> = (0..source.processes.len()).map(new).collect();
+    let mut revisions = vec![i32::MIN; ranks.len()];
+    for_each_row!(
+        source,
+        all(Table::Processes),
+        |index, row: ProcessRow| if row.revision >= revisions[index] {
+            revisions[index] = row.revision;
+            revise(&mut ranks[index], &row);
+        }
+    )?;
+    for_each_row!(source, all(Table::Devices), |index, row: DeviceRow| {
+        ranks[index]
+            .devices
+            .insert(row.device, Device { name: row.name.map(Into::into), uuid: row.uuid.map(Into::into) })
+    })?;
+
+    let mut gaps = Vec::new();
+    let add_gaps = |batch: &_| {
+        for (owner, row) in
+            owners(batch)?.zip(GapRow::read(batch)?).filter(|(owner, _)| owner.attempt == source.attempt)
+        {
+            let rank = source.index_of(owner.process).and_then(|index| ranks[index].rank);
+            let [source, reason, detail] =
+                [row.source, row.reason, row.detail.unwrap_or_default()].map(Into::into);
+            gaps.push(Gap { rank, source, reason, count: row.count, detail });
+        }
+        Ok(())
+    };
+    source.store.scan(&source.listing, &all(Table::Gaps), add_gaps).await?;
+
+    Ok(Job {
+        store: source.store.location().into(),
+        name: source.listing.job.clone(),
+        attempt: source.attempt,
+        attempts: ledger.members.values().map(|member| member.attempt).collect::<BTreeSet<_>>().len(),
+        world_size: source.members.iter().filter_map(|member| member.world_size).max(),
+        other_processes: ledger.members.values().filter(|member| member.attempt == source.attempt).count()
+            - ranks.len(),
+        ranks,
+        names: Vec::new(),
+        comms: Vec::new(),
+        shapes: Vec::new(),
+        gaps,
+        detail_share: None,
+        includes_end: true,
+    })
+}

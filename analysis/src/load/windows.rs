@@ -1,0 +1,79 @@
+//! Summaries, for ranks that sent no per-event rows and for jobs that sent too many to read.
+
+use foldhash::HashMap;
+use gputrace_schema::classify::{self, Category};
+use gputrace_schema::{SummaryRow, Table};
+use gputrace_store::Scan;
+
+use super::{Names, Part, Source, for_each_row, usable_span};
+use crate::Result;
+use crate::job::{Job, Shape, Window};
+
+const MAX_ROWS: u64 = 10_000_000;
+const COVERED: [&str; 4] = ["compute", "communication", "kernel", "busy"];
+
+pub(super) async fn load(
+    source: &Source<'_>,
+    job: &mut Job,
+    names: &mut Names,
+    parts: &[Part],
+) -> Result<()> {
+    let (Job { ranks, shapes, .. }, mut known) = (job, HashMap::default());
+    let columns =
+        ["start_ns", "duration_ns", "kind", "name", "device", "first_step", "last_step", "count", "total_ns"];
+    let until_ns = parts.iter().map(|part| *part.time_ns.end()).max().unwrap_or(i64::MAX);
+    let scan = Scan {
+        bounds: vec![("start_ns", i64::MIN..=until_ns)],
+        newest_rows: if until_ns == i64::MAX { MAX_ROWS } else { u64::MAX },
+        ..source.scan(Table::Summaries, &columns)
+    };
+    for_each_row!(source, scan, names.begin_batch(), |index, row: SummaryRow| {
+        let middle = usable_span(Some(row.start_ns), Some(row.duration_ns / 2));
+        if !middle.is_some_and(|(_, middle_ns)| parts[index].has(None, middle_ns)) {
+            continue;
+        }
+        let windows = &mut ranks[index].windows;
+        if windows.last().is_none_or(|window| window.start_ns != row.start_ns) {
+            let steps = row
+                .first_step
+                .zip(row.last_step)
+                .filter(|&(first, last)| (0..=last).contains(&first) && last < i32::MAX.into());
+            windows.push(Window {
+                start_ns: row.start_ns,
+                duration_ns: row.duration_ns,
+                steps,
+                ..Window::default()
+            });
+        }
+        let (Some(window), total_ns) = (windows.last_mut(), row.total_ns.unwrap_or(0).clamp(0, 1 << 50))
+        else {
+            continue;
+        };
+        match row.kind {
+            "data" => window.data_ns += total_ns,
+            "gc" => window.gc_ns += total_ns,
+            "collective" => {
+                window.collective_ns += total_ns;
+                window.has_pairwise |= row.name.starts_with("send") || row.name == "recv";
+            }
+            "device" => {
+                let covered_ns = window.covered_ns.entry(row.device.unwrap_or(0)).or_default();
+                COVERED.iter().position(|&name| name == row.name).inspect(|&at| covered_ns[at] += total_ns);
+            }
+            "kernel" => {
+                let (name, count) = (names.in_batch(row.name), row.count.unwrap_or(0).clamp(0, 1 << 40));
+                let shape = *known.entry(name).or_insert_with(|| {
+                    let is_compute = classify::kernel_category(row.name) == Category::Compute;
+                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0 });
+                    shapes.len() - 1
+                });
+                shapes[shape].count += count;
+                shapes[shape].total_ns = shapes[shape].total_ns.saturating_add(total_ns);
+                window.kernels.push((shape as u32, count as f32, total_ns as f32));
+            }
+            _ => {}
+        }
+    })?;
+    ranks.iter_mut().for_each(|rank| rank.windows.sort_by_key(|window| window.start_ns));
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! Other tools' files, read into the shared tables. See `docs/import.md`.
+//!
+//! A file is read once, as a stream, into a `Recording` for each process in it. What a row needs from
+//! elsewhere in the file, such as its step, is added when the recording is finished.
+
+mod chrome;
+mod error;
+mod flight;
+mod input;
+mod json;
+mod nsight;
+mod path_rank;
+mod recording;
+mod rocprof;
+
+use std::path::Path;
+
+pub use error::{ACCEPTED, Error, Result};
+use input::{Content, Input};
+use json::Stream;
+pub use recording::{Facts, Recording};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Chrome,
+    FlightRecorder,
+    Nsight,
+    Rocprof,
+}
+
+impl Format {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Chrome => "chrome",
+            Self::FlightRecorder => "flight_recorder",
+            Self::Nsight => "nsight",
+            Self::Rocprof => "rocprof",
+        }
+    }
+}
+
+/// Reads a file of any accepted kind. `progress` is told of each few bytes taken from it.
+pub fn read(path: &Path, max_bytes: u64, progress: &dyn Fn(u64)) -> Result<Vec<Recording>> {
+    let mut input = Input::open(path, max_bytes, progress)?;
+    let mut recordings = match input.content()? {
+        Content::Json(encoding) => read_json(Stream::new(input.text(encoding)))?,
+        Content::Pickle => vec![flight::from_pickle(&input.whole(flight::MAX_PICKLE_BYTES)?)?],
+        Content::Sqlite => nsight::read(&input.as_plain_file(path)?)?,
+    };
+    let (digest, damage) = input.finish()?;
+    let is_alone = recordings.len() == 1;
+    for (index, recording) in recordings.iter_mut().enumerate() {
+        if let Some(damage) = &damage {
+            recording.truncated(damage);
+        }
+        if is_alone && recording.facts.rank.is_none() {
+            recording.facts.rank = path_rank::find(path, recording.format);
+        }
+        recording.name(path, digest, index);
+    }
+    Ok(recordings)
+}
+
+/// The three kinds of JSON are told apart by their keys, which may come in any order.
+fn read_json(mut json: Stream<'_>) -> Result<Vec<Recording>> {
+    let (mut trace, mut dump, mut recordings) = (chrome::Trace::new(), flight::Dump::default(), Vec::new());
+    if json.peek()? == Some(b'[') {
+        trace.read_events(&mut json)?;
+    } else if json.enter(b'{')? {
+        while let Some(key) = json.next_key()? {
+            match key.as_str() {
+                "traceEvents" => trace.read_events(&mut json)?,
+                rocprof::KEY => recordings = rocprof::read(&mut json)?,
+                key if flight::KEYS.contains(&key) => dump.read_json(key, &mut json)?,
+                key if chrome::HEADER_KEYS.contains(&key) => {
+                    if let Some(value) = json.value()? {
+                        trace.add_header(key, value);
+                    }
+                }
+                _ => json.skip()?,
+            }
+        }
+    }
+    let damage = json.finish()?;
+    if recordings.is_empty() {
+        recordings.extend(trace.finish()?.or(dump.finish()?));
+    }
+    if recordings.is_empty() {
+        return Err(match damage.cut_at {
+            Some(offset) => {
+                Error::Unreadable(format!("its JSON breaks off at byte {offset}, before any event"))
+            }
+            None => Error::OtherKind("JSON with no trace in it".into()),
+        });
+    }
+    recordings.iter_mut().for_each(|recording| damage.report_to(recording));
+    Ok(recordings)
+}

@@ -1,0 +1,63 @@
+//! `gputrace-simulator rates FIRST_SEED COUNT` measures the analyses, and `gputrace-simulator large STORE`
+//! writes the benchmark's job of 1,024 ranks and 1,000 steps.
+
+use gputrace_simulator::{Fault, Rates, Scenario};
+use gputrace_store::Store;
+
+const SWEEP_SCENARIOS: u64 = 40;
+
+fn print(name: &str, rates: &Rates) {
+    let Rates { healthy, faulty, right, false_accusations, most_ranks, .. } = rates;
+    println!(
+        "{name}: {right} of {faulty} faults right, {false_accusations} false accusations, {healthy} healthy, up to {most_ranks} ranks"
+    );
+}
+
+fn rates(first: u64, count: u64) -> anyhow::Result<()> {
+    let all = Rates::of((first..first + count).map(Scenario::numbered))?;
+    all.failures.iter().for_each(|failure| println!("{failure}"));
+    print("All kinds", &all);
+    let small = || {
+        (first..)
+            .map(Scenario::healthy)
+            .filter(|scenario| scenario.ranks() <= 64)
+            .take(SWEEP_SCENARIOS as usize)
+    };
+    for percent in [5, 8, 10, 12, 15] {
+        let fault = Fault::SlowDevice(1.0 + f64::from(percent) / 100.0);
+        print(
+            &format!("One device {percent}% slow"),
+            &Rates::of(small().map(|scenario| Scenario { fault, ..scenario }))?,
+        );
+    }
+    let faults =
+        [Fault::None, Fault::SlowDevice(1.3), Fault::SlowHost(0.5), Fault::SlowData(0.5)].into_iter().cycle();
+    let summarised = Rates::of(small().zip(faults).map(|(scenario, fault)| Scenario {
+        fault,
+        summaries_only: true,
+        steps: 150,
+        ..scenario
+    }))?;
+    summarised.failures.iter().for_each(|failure| println!("{failure}"));
+    print("Summaries only", &summarised);
+    Ok(())
+}
+
+fn large(location: &str) -> anyhow::Result<()> {
+    let shape =
+        Scenario { tensor: 8, data: 128, pipeline: 1, micro_batches: 1, steps: 1000, ..Scenario::healthy(0) };
+    let scenario =
+        Scenario { fault: Fault::SlowDevice(1.3), victim: 517, from_step: 400, has_numbers: true, ..shape };
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+        gputrace_simulator::write(&Store::create(location).await?, &"large".parse()?, &scenario).await
+    })
+}
+
+fn main() -> anyhow::Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["rates", first, count] => rates(first.parse()?, count.parse()?),
+        ["large", store] => large(store),
+        _ => anyhow::bail!("usage: gputrace-simulator rates FIRST_SEED COUNT | large STORE"),
+    }
+}

@@ -1,0 +1,102 @@
+//! Reports on a simulated job, and judges the report.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use gputrace_analysis::{Kind, Report, Selection};
+use gputrace_store::Store;
+
+use crate::scenario::{Fault, Scenario};
+
+pub struct Trial {
+    pub scenario: Scenario,
+    pub report: Report,
+}
+
+pub fn trial(scenario: Scenario) -> anyhow::Result<Trial> {
+    let folder = tempfile::tempdir()?;
+    tokio::runtime::Builder::new_current_thread().build()?.block_on(async {
+        let store = Store::create(&folder.path().to_string_lossy()).await?;
+        crate::write(&store, &"simulated".parse()?, &scenario).await?;
+        Ok(Trial { report: gputrace_analysis::report(&store, &Selection::default()).await?, scenario })
+    })
+}
+
+impl Trial {
+    /// An innocent rank is named, or a healthy job is said to have a fault.
+    pub fn accuses_falsely(&self) -> bool {
+        let faults = || self.report.findings.iter().filter(|finding| finding.kind.is_fault());
+        faults().flat_map(|finding| &finding.ranks).any(|&rank| !self.scenario.is_culprit(rank as usize))
+            || (self.scenario.fault == Fault::None && faults().next().is_some())
+    }
+
+    /// The verdict has the right kind and cause, and exactly the culprits.
+    pub fn is_right(&self) -> bool {
+        let expected = match self.scenario.fault {
+            Fault::None => return !self.accuses_falsely(),
+            Fault::SlowDevice(_) | Fault::SlowNode(_) => (Kind::Straggler, "compute"),
+            Fault::SlowHost(_) => (Kind::Straggler, "host"),
+            Fault::SlowData(_) => (Kind::Straggler, "data"),
+            Fault::Gc(_) => (Kind::Straggler, "gc"),
+            Fault::SlowLink(_) => (Kind::Straggler, "network"),
+            Fault::NeverArrives => (Kind::Hang, "never_arrived"),
+            Fault::Killed => (Kind::Crash, "died"),
+            Fault::WrongType => (Kind::Mismatch, "dtype"),
+            Fault::LongLastStage(_) => (Kind::Imbalance, "stages"),
+            Fault::UnevenBatches(_) => (Kind::Imbalance, "varying_work"),
+        };
+        let culprits =
+            (0..self.scenario.ranks()).filter(|&rank| self.scenario.is_culprit(rank)).map(|rank| rank as i32);
+        self.report.findings.first().is_some_and(|worst| {
+            (worst.kind, worst.cause) == expected && culprits.eq(worst.ranks.iter().copied())
+        })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Rates {
+    pub healthy: usize,
+    pub faulty: usize,
+    /// Of the faulty.
+    pub right: usize,
+    pub false_accusations: usize,
+    pub most_ranks: usize,
+    /// A line for each report that was not right.
+    pub failures: BTreeSet<String>,
+}
+
+impl Rates {
+    pub fn of(scenarios: impl Iterator<Item = Scenario> + Send) -> anyhow::Result<Self> {
+        let (scenarios, rates) = (Mutex::new(scenarios), Mutex::new(Self::default()));
+        let work = || {
+            while let Some(scenario) = scenarios.lock().ok().and_then(|mut scenarios| scenarios.next()) {
+                let trial = trial(scenario)?;
+                rates.lock().map_err(|_| anyhow::anyhow!("a trial panicked"))?.add(&trial);
+            }
+            anyhow::Ok(())
+        };
+        std::thread::scope(|scope| {
+            let other = scope.spawn(work);
+            work().and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?;
+        Ok(rates.into_inner()?)
+    }
+
+    fn add(&mut self, trial: &Trial) {
+        let (is_healthy, is_false) = (trial.scenario.fault == Fault::None, trial.accuses_falsely());
+        *(if is_healthy { &mut self.healthy } else { &mut self.faulty }) += 1;
+        self.right += usize::from(!is_healthy && trial.is_right());
+        self.false_accusations += usize::from(is_false);
+        self.most_ranks = self.most_ranks.max(trial.scenario.ranks());
+        let failure = || {
+            format!(
+                "{} {}: {:?}: {}",
+                if is_false { "FALSE" } else { "MISSED" },
+                trial.scenario.fault.label(),
+                trial.scenario,
+                trial.report.verdict
+            )
+        };
+        self.failures.extend((is_false || !trial.is_right()).then(failure));
+    }
+}

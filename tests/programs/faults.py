@@ -1,0 +1,50 @@
+"""DDP over Gloo, with the fault that its arguments name put into rank 2. It prints `ready` once that is in effect."""
+
+import datetime
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+fault, steps = sys.argv[1], int(sys.argv[2])
+FAULT_STEP = 6
+
+
+class Samples(Dataset):
+    def __len__(self):
+        return steps
+
+    def __getitem__(self, index):
+        if fault == "slow_data" and is_victim:
+            time.sleep(0.08)
+        return torch.randn(64, 128)
+
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", "600"))))
+is_victim = dist.get_rank() == 2
+middle = nn.BatchNorm1d(256) if fault == "slow_batch_norm" else nn.ReLU()
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(128, 256), middle, nn.Linear(256, 1)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step, inputs in enumerate(DataLoader(Samples(), batch_size=None)):
+    if is_victim and fault in ("slow", "slow_batch_norm"):
+        time.sleep(0.08)
+    if is_victim and step == FAULT_STEP:
+        print("ready", flush=True)
+        if fault == "sleeps":
+            with torch.profiler.record_function("save checkpoint"):
+                time.sleep(3600)
+        elif fault in ("SIGSTOP", "SIGKILL", "SIGSEGV"):
+            os.kill(os.getpid(), getattr(signal, fault))
+        elif fault == "raises":
+            raise ValueError("bad sample")
+        elif fault == "other_collective":
+            dist.broadcast(torch.zeros(1), 0)
+    optimizer.zero_grad()
+    model(inputs).sum().backward()
+    optimizer.step()
+dist.destroy_process_group()
