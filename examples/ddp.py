@@ -5,6 +5,7 @@ gputrace run -- torchrun --nproc-per-node 4 examples/ddp.py
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -29,8 +30,10 @@ def join_job() -> torch.device:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
-    steps = parser.parse_args().steps
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--slow-rank", type=int, help="this rank sleeps for 100 ms in each step")
+    arguments = parser.parse_args()
+    steps = arguments.steps
 
     device = join_job()
     torch.manual_seed(dist.get_rank())
@@ -40,6 +43,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
 
     for inputs, targets in loader:
+        if dist.get_rank() == arguments.slow_rank:
+            time.sleep(0.1)
         optimizer.zero_grad()
         loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
         with torch.profiler.record_function("backward"):
