@@ -1,10 +1,8 @@
 //! Merges many processes' rows of one table into one Parquet file, sorted by rank and time.
 
-use std::sync::Arc;
-
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int32Type, Int64Type};
-use arrow_array::{ArrayRef, ArrowPrimitiveType, Int32Array, RecordBatch};
+use arrow_array::{ArrowPrimitiveType, RecordBatch};
 use arrow_schema::{ArrowError, DataType};
 use bytes::Bytes;
 use gputrace_schema::{OWNER_COLUMNS, Table, constant_text};
@@ -19,7 +17,7 @@ use uuid::Uuid;
 
 use crate::Result;
 use crate::error::Doing;
-use crate::order::{Stretch, in_time_order};
+use crate::order::{Column, Stretch, in_time_order};
 
 /// Small enough that a reader who wants one rank skips most of a large file.
 const ROW_GROUP_ROWS: usize = 128 << 10;
@@ -84,14 +82,11 @@ fn row_groups(parts: &[Part]) -> std::result::Result<Vec<RowGroup<'_>>, ArrowErr
     Ok(groups)
 }
 
-fn stored_column(at: usize, owner: &Part, stretch: &Stretch) -> std::result::Result<ArrayRef, ArrowError> {
-    let rows = stretch.rows();
+fn stored_column(at: usize, owner: &Part, stretch: &Stretch) -> std::result::Result<Column, ArrowError> {
     Ok(match at {
-        0 => constant_text(&owner.process.to_string(), rows),
-        1 => Arc::new(
-            owner.rank.map_or_else(|| Int32Array::new_null(rows), |rank| Int32Array::from_value(rank, rows)),
-        ),
-        2 => Arc::new(Int32Array::from_value(owner.attempt, rows)),
+        0 => Column::Values(constant_text(&owner.process.to_string(), stretch.rows())),
+        1 => Column::Same(owner.rank.map(Into::into)),
+        2 => Column::Same(Some(owner.attempt.into())),
         _ => stretch.column(at - OWNER_COLUMNS.len())?,
     })
 }
@@ -108,7 +103,8 @@ fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetEr
         for (at, (field, mut column)) in
             schema.fields().iter().zip(factory.create_column_writers(number)?).enumerate()
         {
-            let pieces = group.iter().map(|(owner, stretch)| stored_column(at, owner, stretch));
+            let pieces =
+                group.iter().map(|(owner, stretch)| Ok((stored_column(at, owner, stretch)?, stretch.rows())));
             match field.data_type() {
                 DataType::Int32 => {
                     write_numbers::<Int32Type, parquet_types::Int32Type>(&mut row_group, pieces)?
@@ -118,7 +114,10 @@ fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetEr
                 }
                 _ => {
                     for piece in pieces {
-                        compute_leaves(field, &piece?)?.iter().try_for_each(|leaf| column.write(leaf))?;
+                        let (Column::Values(values), _) = piece? else {
+                            unreachable!("only numbers are `Same`")
+                        };
+                        compute_leaves(field, &values)?.iter().try_for_each(|leaf| column.write(leaf))?;
                     }
                     column.close()?.append_to_row_group(&mut row_group)?;
                 }
@@ -130,13 +129,22 @@ fn write(table: Table, parts: &[Part]) -> std::result::Result<Vec<u8>, ParquetEr
 }
 
 /// In one call, and past Arrow's writer, which lists and gathers the valid rows even if all are.
-fn write_numbers<A: ArrowPrimitiveType, P: parquet_types::DataType<T = A::Native>>(
+fn write_numbers<A: ArrowPrimitiveType<Native: TryFrom<i64>>, P: parquet_types::DataType<T = A::Native>>(
     row_group: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
-    pieces: impl Iterator<Item = std::result::Result<ArrayRef, ArrowError>>,
+    pieces: impl Iterator<Item = std::result::Result<(Column, usize), ArrowError>>,
 ) -> std::result::Result<(), ParquetError> {
     let (mut values, mut defined) = (Vec::with_capacity(ROW_GROUP_ROWS), Vec::with_capacity(ROW_GROUP_ROWS));
     for piece in pieces {
-        let piece = piece?;
+        let piece = match piece? {
+            (Column::Values(piece), _) => piece,
+            (Column::Same(number), rows) => {
+                if let Some(number) = number.and_then(|number| number.try_into().ok()) {
+                    values.resize(values.len() + rows, number);
+                }
+                defined.resize(defined.len() + rows, i16::from(number.is_some()));
+                continue;
+            }
+        };
         let numbers = piece.as_primitive::<A>();
         match piece.null_count() {
             0 => {
@@ -168,17 +176,16 @@ fn properties(table: Table) -> WriterProperties {
         if at == OWNER_COLUMNS.len() || PRUNED_BY.contains(&name) {
             properties = properties.set_column_statistics_enabled(name.into(), EnabledStatistics::Chunk);
         }
-        // Numbers get no dictionary: zstd finds the repeats of a step in plain ones, and for less.
-        if field.data_type().is_integer() {
-            let encoding = if name.ends_with("_ns") || name == "correlation" {
-                Encoding::DELTA_BINARY_PACKED
-            } else {
-                Encoding::PLAIN
-            };
-            properties = properties
-                .set_column_dictionary_enabled(name.into(), false)
-                .set_column_encoding(name.into(), encoding);
-        }
+        // zstd finds the repeats of a step in plain 32-bit numbers, and for less than a dictionary costs.
+        // In plain 64-bit ones it finds a short match for every value, which is thirty times as slow.
+        let encoding = match field.data_type() {
+            DataType::Int32 => Encoding::PLAIN,
+            DataType::Int64 => Encoding::DELTA_BINARY_PACKED,
+            _ => continue,
+        };
+        properties = properties
+            .set_column_dictionary_enabled(name.into(), false)
+            .set_column_encoding(name.into(), encoding);
     }
     properties.build()
 }

@@ -1,38 +1,78 @@
 //! Puts one process's rows in order of time. Only the order is worked out here: columns are then
 //! moved one at a time, while they are in the processor's cache.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow_array::types::{Int32Type, Int64Type};
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, RecordBatch, UInt32Array};
 use arrow_schema::ArrowError;
-use arrow_select::concat::concat_batches;
+use arrow_select::concat::concat;
 use arrow_select::take::take;
 
-/// Some rows of a batch, in order.
+#[derive(Clone)]
+pub enum Column {
+    /// Numbers that are all alike, or all null, as about half of a kernel's are. They need no moving.
+    Same(Option<i64>),
+    Values(ArrayRef),
+}
+
+/// Some rows, in order.
 pub struct Stretch {
-    batch: RecordBatch,
-    /// `None` is the whole batch as it is.
+    columns: Arc<[Column]>,
+    rows: Range<usize>,
+    /// `None` is the order that they are in.
     order: Option<UInt32Array>,
 }
 
+impl Column {
+    fn of(arrays: &[&dyn Array]) -> Result<Self, ArrowError> {
+        match only_number::<Int32Type>(arrays).or_else(|| only_number::<Int64Type>(arrays)) {
+            Some(number) => Ok(Self::Same(number)),
+            None => concat(arrays).map(Self::Values),
+        }
+    }
+}
+
+fn only_number<T: ArrowPrimitiveType<Native: Into<i64>>>(arrays: &[&dyn Array]) -> Option<Option<i64>> {
+    let first = arrays.first()?.as_primitive_opt::<T>()?.iter().next()?;
+    let is_alike = |array: &&dyn Array| match first {
+        // By blocks, so that the comparison is vectorised and still ends early.
+        Some(first) => {
+            let is_same = |block: &[T::Native]| block.iter().fold(true, |all, &value| all & (value == first));
+            array.null_count() == 0 && array.as_primitive::<T>().values().chunks(256).all(is_same)
+        }
+        None => array.null_count() == array.len(),
+    };
+    arrays.iter().all(is_alike).then(|| first.map(Into::into))
+}
+
 impl Stretch {
+    fn of(batches: &[&RecordBatch], order: Option<UInt32Array>) -> Result<Self, ArrowError> {
+        let column =
+            |at| Column::of(&batches.iter().map(|batch| batch.column(at).as_ref()).collect::<Vec<_>>());
+        let columns = (0..batches[0].num_columns()).map(column).collect::<Result<_, _>>()?;
+        Ok(Self { columns, rows: 0..batches.iter().map(|batch| batch.num_rows()).sum(), order })
+    }
+
     pub fn rows(&self) -> usize {
-        self.order.as_ref().map_or(self.batch.num_rows(), Array::len)
+        self.rows.len()
     }
 
     pub fn slice(&self, start: usize, rows: usize) -> Self {
-        match &self.order {
-            Some(order) => Self { batch: self.batch.clone(), order: Some(order.slice(start, rows)) },
-            None => Self { batch: self.batch.slice(start, rows), order: None },
-        }
+        let start = self.rows.start + start;
+        Self { columns: self.columns.clone(), rows: start..start + rows, order: self.order.clone() }
     }
 
-    pub fn column(&self, at: usize) -> Result<ArrayRef, ArrowError> {
-        let column = self.batch.column(at);
-        match &self.order {
-            Some(order) if column.null_count() < column.len() => take(column, order, None),
-            _ => Ok(column.slice(0, self.rows())),
-        }
+    pub fn column(&self, at: usize) -> Result<Column, ArrowError> {
+        let Column::Values(values) = &self.columns[at] else { return Ok(self.columns[at].clone()) };
+        Ok(Column::Values(match &self.order {
+            Some(order) if values.null_count() < values.len() => {
+                take(values, &order.slice(self.rows.start, self.rows()), None)?
+            }
+            _ => values.slice(self.rows.start, self.rows()),
+        }))
     }
 }
 
@@ -44,14 +84,10 @@ pub fn in_time_order(batches: &[&RecordBatch]) -> Result<Vec<Stretch>, ArrowErro
         keys.extend(times.map(|time| time.unwrap_or(i64::MAX)).zip(keys.len() as u32..));
     }
     if keys.is_sorted() {
-        return Ok(batches.iter().map(|&batch| Stretch { batch: batch.clone(), order: None }).collect());
+        return batches.iter().map(|&batch| Stretch::of(&[batch], None)).collect();
     }
     sort_nearly_sorted(&mut keys);
-    let batch = concat_batches(batches[0].schema_ref(), batches.iter().copied())?;
-    Ok(vec![Stretch {
-        batch,
-        order: Some(UInt32Array::from_iter_values(keys.into_iter().map(|(_, row)| row))),
-    }])
+    Ok(vec![Stretch::of(batches, Some(UInt32Array::from_iter_values(keys.into_iter().map(|(_, row)| row))))?])
 }
 
 /// Rows come in the order of their ends, so most are only a few places out. Insertion sort is several
