@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ffi::{c_char, c_void};
+use std::ptr::NonNull;
 
 use gputrace_recorder::MAX_NAME_BYTES;
 
@@ -29,9 +30,20 @@ pub trait Message {
     /// # Safety
     /// `message` is null or valid as NVTX defines it, and outlives `'a`.
     unsafe fn text<'a>(message: *const Self) -> Cow<'a, [u8]>;
+
+    /// The name, if the message is nothing but a C string.
+    #[inline(always)]
+    fn c_string(_: *const Self) -> Option<NonNull<c_char>> {
+        None
+    }
 }
 
 impl Message for c_char {
+    #[inline(always)]
+    fn c_string(message: *const Self) -> Option<NonNull<c_char>> {
+        NonNull::new(message.cast_mut())
+    }
+
     #[inline]
     unsafe fn text<'a>(message: *const Self) -> Cow<'a, [u8]> {
         // SAFETY: it is null or a C string.

@@ -7,7 +7,7 @@ mod registry;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::num::NonZeroU64;
 
-use gputrace_recorder::{Source, Span, SpanKind, record, record_if_running};
+use gputrace_recorder::{Source, Span, SpanKind, Writer, record, record_if_running, record_quickly};
 use message::{Attributes, Message, Wide};
 use registry::Text;
 
@@ -103,11 +103,16 @@ extern "C" fn end(range: u64) {
 }
 
 extern "C" fn push<M: Message>(message: *const M) -> c_int {
-    push_in(None, message)
+    // SAFETY: the pointer comes straight from the program, and NVTX requires it to be valid.
+    let again = |writer: &mut Writer| unsafe {
+        M::c_string(message)
+            .is_some_and(|name| writer.push_again(Source::Nvtx, stack_of(None), name.as_ptr()))
+    };
+    if record_quickly(again) { NO_DEPTH } else { push_in(None, message) }
 }
 
 extern "C" fn pop() -> c_int {
-    pop_in(None)
+    if record_quickly(|writer| writer.pop_plainly(stack_of(None))) { NO_DEPTH } else { pop_in(None) }
 }
 
 #[inline]
@@ -140,7 +145,7 @@ extern "C" fn end_in(_: Domain, range: u64) {
     record_if_running(Source::Nvtx, |writer| writer.end(Span(NonZeroU64::new(range)?)));
 }
 
-#[inline(always)]
+#[inline(never)]
 extern "C" fn push_in<M: Message>(domain: Domain, message: *const M) -> c_int {
     record(Source::Nvtx, |writer| {
         with_text(message, |name| writer.push(stack_of(domain), name, name_of(domain)))
@@ -148,7 +153,7 @@ extern "C" fn push_in<M: Message>(domain: Domain, message: *const M) -> c_int {
     NO_DEPTH
 }
 
-#[inline(always)]
+#[inline(never)]
 extern "C" fn pop_in(domain: Domain) -> c_int {
     record_if_running(Source::Nvtx, |writer| writer.pop(stack_of(domain)));
     NO_DEPTH

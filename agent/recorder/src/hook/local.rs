@@ -40,6 +40,30 @@ pub fn record_if_running<R>(source: Source, work: impl FnOnce(&mut Writer) -> R)
     enter(running()?, source, false, work)
 }
 
+/// For the usual push and pop, which cannot panic: it does none of the setting up, and is false if
+/// any is needed or `work` declines.
+#[inline(always)]
+pub fn record_quickly(work: impl FnOnce(&mut Writer) -> bool) -> bool {
+    let Some(recorder) = running().filter(|recorder| !recorder.environment_due.load(Relaxed)) else {
+        return false;
+    };
+    // SAFETY: it has no destructor, so it lives as long as this thread. The body of `with` would not be inlined.
+    let local = unsafe { &*LOCAL.with(ptr::from_ref) };
+    if local.busy.replace(true) {
+        return false;
+    }
+    compiler_fence(SeqCst);
+    // SAFETY: as in `enter`.
+    let writer = unsafe { local.writer.get().as_mut() };
+    let is_done = match writer {
+        Some(writer) if ptr::eq(writer.recorder(), recorder) => work(writer),
+        _ => false,
+    };
+    compiler_fence(SeqCst);
+    local.busy.set(false);
+    is_done
+}
+
 #[inline]
 fn enter<R>(
     recorder: &'static Recorder,

@@ -1,5 +1,6 @@
 //! What a source records through: one `Writer` a thread.
 
+use std::ffi::c_char;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -53,8 +54,8 @@ fn cut(name: &[u8]) -> (&[u8], bool) {
 }
 
 #[inline(always)]
-fn place_of(name: &[u8]) -> usize {
-    let address = name.as_ptr().addr();
+fn place_of(name: *const u8) -> usize {
+    let address = name.addr();
     (address ^ address >> 6) % RECENT_NAMES
 }
 
@@ -131,7 +132,7 @@ impl Writer {
 
     #[inline(always)]
     fn recent_name(&self, name: &[u8]) -> Option<NameId> {
-        self.recent_names[place_of(name)].filter(|&id| names::holds(self.names, id, name))
+        self.recent_names[place_of(name.as_ptr())].filter(|&id| names::holds(self.names, id, name))
     }
 
     #[inline(never)]
@@ -139,7 +140,8 @@ impl Writer {
         let (name, is_cut) = cut(name);
         let id = self.recorder.interner.name(self.names, name);
         // `push` takes any recent name for that of an ordinary, wanted range.
-        self.recent_names[place_of(name)] = id.filter(|_| self.wants_ranges && name != STEP_NAME);
+        self.recent_names[place_of(name.as_ptr())] =
+            id.filter(|_| self.wants_ranges && name != STEP_NAME && !name.contains(&0));
         (Head::new(self.source, kind, id, is_cut), if id.is_some() { &[] } else { name })
     }
 
@@ -216,22 +218,62 @@ impl Writer {
         Some(end)
     }
 
-    /// Opens a span on one of this thread's stacks. The usual case is spelled out apart from the rest,
-    /// which keeps it in registers: a known name, a spare slot, and room on the stack.
+    /// Opens a span on one of this thread's stacks.
     #[inline(always)]
     pub fn push(&mut self, stack: usize, name: &[u8], domain: Option<&[u8]>) {
+        if !self.recent_name(name).is_some_and(|id| self.push_known(self.source, stack, id, domain)) {
+            self.push_any(stack, name, domain);
+        }
+    }
+
+    /// `push` with no domain, for a name that was lately at this address. False if it did nothing.
+    ///
+    /// # Safety
+    /// `name` is a C string.
+    #[inline(always)]
+    pub unsafe fn push_again(&mut self, source: Source, stack: usize, name: *const c_char) -> bool {
+        match self.recent_names[place_of(name.cast())] {
+            // SAFETY: by the caller's promise, and the id is this arena's.
+            Some(id) if unsafe { names::holds_c_string(self.names, id, name) } => {
+                self.push_known(source, stack, id, None)
+            }
+            _ => false,
+        }
+    }
+
+    /// The usual case is spelled out apart from the rest, which keeps it in registers: a known name, a
+    /// spare slot, and room on the stack.
+    #[inline(always)]
+    fn push_known(&mut self, source: Source, stack: usize, name: NameId, domain: Option<&[u8]>) -> bool {
         if self.stack.len() < self.stack.capacity()
-            && let Some(id) = self.recent_name(name)
             && let Some(slot) = self.spare_slots.pop()
         {
             slot.open(
-                Head::new(self.source, SpanKind::User, Some(id), false).pushed(),
+                Head::new(source, SpanKind::User, Some(name), false).pushed(),
                 self.span_from_now(domain),
                 &[],
             );
-            return self.stack.push((stack, Some(slot)));
+            self.stack.push((stack, Some(slot)));
+            return true;
         }
-        self.push_any(stack, name, domain);
+        false
+    }
+
+    /// `pop`, for an ordinary span on top of the stack. False if it did nothing.
+    #[inline(always)]
+    pub fn pop_plainly(&mut self, stack: usize) -> bool {
+        let end = self.ticker.now();
+        if let Some((key, Some(slot))) = self.stack.last()
+            && *key == stack
+            && let (head, body) = slot.contents()
+            && let Some(place) = self.room_for_plain(head, &body)
+            && let Some((_, Some(slot))) = self.stack.pop()
+        {
+            slot.withdraw();
+            self.close_plain(slot, place, head, SpanBody { end, ..body });
+            return true;
+        }
+        false
     }
 
     #[inline(never)]
@@ -294,22 +336,32 @@ impl Writer {
         slot
     }
 
+    /// Where a span's record goes, if it needs no more than to be written and its slot can be kept.
+    #[inline(always)]
+    fn room_for_plain(&self, head: Head, body: &SpanBody) -> Option<&'static [AtomicU64]> {
+        let is_plain = head.inline_bytes() == 0
+            && !head.is(SpanKind::Step)
+            && (body.step != UNKNOWN || !self.recorder.steps.first_began_since(body.start))
+            && self.spare_slots.len() < self.spare_slots.capacity();
+        self.appender.as_ref().filter(|_| is_plain)?.room(record::words_for::<SpanBody>(&[]))
+    }
+
+    #[inline(always)]
+    fn close_plain(&mut self, slot: Held<'static>, place: &[AtomicU64], head: Head, body: SpanBody) {
+        record::write(place, head, &body, &[]);
+        if let Some(appender) = &mut self.appender {
+            appender.commit(record::words_for::<SpanBody>(&[]));
+        }
+        self.spare_slots.push(slot.renew());
+    }
+
     #[inline(always)]
     fn close(&mut self, slot: Held<'static>, end: u64) {
         let (head, body) = slot.contents();
-        let words = record::words_for::<SpanBody>(&[]);
-        if head.inline_bytes() == 0
-            && head.kind() != SpanKind::Step
-            && (body.step != UNKNOWN || !self.recorder.steps.first_began_since(body.start))
-            && self.spare_slots.len() < self.spare_slots.capacity()
-            && let Some(appender) = &mut self.appender
-            && let Some(place) = appender.room(words)
-        {
-            record::write(place, head, &SpanBody { end, ..body }, &[]);
-            appender.commit(words);
-            return self.spare_slots.push(slot.renew());
+        match self.room_for_plain(head, &body) {
+            Some(place) => self.close_plain(slot, place, head, SpanBody { end, ..body }),
+            None => self.close_any(slot, end),
         }
-        self.close_any(slot, end);
     }
 
     #[inline(never)]

@@ -1,6 +1,6 @@
 //! Interned text: an append-only arena in the ring, and a lock-free index in private memory.
 //!
-//! An entry is a word for its length, then its bytes. Its id is the index of its first word of bytes.
+//! An entry is a word for its length, then its bytes and a zero. Its id is the index of its first word of bytes.
 //! Nothing is ever removed; once the arena is full, records carry their text themselves.
 
 use std::hash::{BuildHasher, Hasher};
@@ -63,7 +63,7 @@ impl Interner {
 
     #[cold]
     fn append(&self, arena: &[AtomicU64], text: &[u8], limit: usize) -> Option<NameId> {
-        let words = (1 + text.len().div_ceil(WORD)).max(LEAST_WORDS);
+        let words = (1 + (text.len() + 1).div_ceil(WORD)).max(LEAST_WORDS);
         let grow = |used| Some(used + words).filter(|&end| end <= limit);
         let start = self.used_words.fetch_update(Relaxed, Relaxed, grow).ok()?;
         store_words(&arena[start..], std::iter::once(text.len() as u64).chain(words_of(text)));
@@ -78,6 +78,16 @@ pub fn holds(arena: &[AtomicU64], id: NameId, text: &[u8]) -> bool {
     length.load(Relaxed) == text.len() as u64
         && whole.iter().zip(stored).all(|(word, stored)| u64::from_le_bytes(*word) == stored.load(Relaxed))
         && (rest.is_empty() || last_word(text) == stored[whole.len()].load(Relaxed))
+}
+
+/// One comparison, where `holds` needs the length first.
+///
+/// # Safety
+/// `text` is a C string, and `id` came from this arena's interner.
+#[inline(always)]
+pub unsafe fn holds_c_string(arena: &[AtomicU64], id: NameId, text: *const std::ffi::c_char) -> bool {
+    // SAFETY: an entry ends in a zero inside the arena, and never changes once it has an id.
+    unsafe { libc::strcmp(arena.as_ptr().add(id.get() as usize).cast(), text) == 0 }
 }
 
 pub fn read(arena: &[AtomicU64], id: NameId) -> Option<Vec<u8>> {

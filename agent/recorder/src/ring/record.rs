@@ -69,6 +69,11 @@ impl Head {
     }
 
     #[inline]
+    pub fn is(self, kind: SpanKind) -> bool {
+        self.0 >> 4 & 15 == kind as u64
+    }
+
+    #[inline]
     pub fn source(self) -> Source {
         Source::ALL.get((self.0 >> 8 & 15) as usize).copied().unwrap_or(Source::Nvtx)
     }
