@@ -10,7 +10,10 @@ use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::ArrowError;
 
-use crate::Table;
+use crate::{Table, byte_split};
+
+/// With this key in its metadata, a batch's 64-bit columns are laid out as `byte_split` says.
+const BYTE_SPLIT: &str = "byte_split";
 
 /// The most that a batch's tables may hold together, once decompressed.
 pub const MAX_DECODED_BYTES: usize = 64 << 20;
@@ -39,6 +42,8 @@ pub enum IpcError {
 }
 
 pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, IpcError> {
+    let schema = batch.schema_ref().as_ref().clone().with_metadata([(BYTE_SPLIT.to_string(), String::new())]);
+    let batch = &RecordBatch::try_new(schema.into(), byte_split::split(batch))?;
     let capacity = batch.get_array_memory_size() + 4096;
     let mut writer = StreamWriter::try_new(Vec::with_capacity(capacity), batch.schema_ref())?;
     writer.write(batch)?;
@@ -63,7 +68,11 @@ pub fn decode(table: Table, frame: &[u8]) -> Result<RecordBatch, IpcError> {
         .unwrap_or(Err(IpcError::Shape("its metadata contradicts its body")))?;
     check_columns(table, &batch)?;
     check_text(&batch)?;
-    Ok(RecordBatch::try_new(table.wire_schema(), batch.columns().to_vec())?)
+    let is_split = batch.schema_ref().metadata().contains_key(BYTE_SPLIT);
+    Ok(RecordBatch::try_new(
+        table.wire_schema(),
+        if is_split { byte_split::join(&batch) } else { batch.columns().to_vec() },
+    )?)
 }
 
 fn only_batch(mut stream: Buffer) -> Result<RecordBatch, IpcError> {

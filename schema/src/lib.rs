@@ -5,6 +5,7 @@
 
 pub mod accounting;
 mod builder;
+mod byte_split;
 mod cell;
 pub mod classify;
 mod declare;
