@@ -227,3 +227,14 @@ def test_a_shortened_list_of_members_is_not_believed(site):
     shortened = all_reduce(EPOCH_US, 5, [], **{"Process Group Ranks": "[0, 1, 2, ..., 127]", "Group size": 128})
     site.load(save(site.folder / "t.json", trace([shortened], rank=0)))
     assert site.query("SELECT size, members FROM groups") == [(128, None)]
+
+
+@pytest.mark.parametrize(
+    ("peer", "more", "expected"),
+    [(2, {}, 4), (6, {}, 6), (2, {"In split size": "[]"}, 2)],
+    ids=["index", "rank", "pytorch"],
+)
+def test_a_peer_is_a_rank_of_the_job_however_it_was_given(site, peer, more, expected):
+    send = all_reduce(EPOCH_US, 5, [0, 2, 4, 6], **{"Collective name": "send", "Dst Rank": peer, **more})
+    site.load(save(site.folder / "t.json", trace([send], rank=0)))
+    assert site.value("SELECT peer FROM collectives") == expected

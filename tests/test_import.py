@@ -156,7 +156,7 @@ def shared_forty_deep():
     value = ["x"]
     for _ in range(40):
         value = [value, value]
-    return pickle.dumps({"entries": [value]})
+    return pickle.dumps({"pg_config": value})
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def shared_forty_deep():
         (lambda: gzip.compress(b"[") + gzip.compress(b" " * (16 << 20)) * 2000, "over 500 times its size"),
         (lambda: zstd(b"[") + zstd(b" " * (16 << 20)) * 2000, "over 500 times its size"),
         (shared_forty_deep, "expand past the limit"),
-        (lambda: b"\x80\x02}X\x07\0\0\0entries" + b"]" * 10**5 + b"a" * (10**5 - 1) + b"s.", "nests over 64 deep"),
+        (lambda: b"\x80\x02}X\x09\0\0\0pg_config" + b"]" * 10**5 + b"a" * (10**5 - 1) + b"s.", "nests over 64 deep"),
     ],
 )
 def test_a_file_past_a_limit_is_refused_and_leaves_nothing(site, make, cause):
@@ -213,3 +213,16 @@ def test_a_trace_too_large_for_memory_goes_through_a_temporary_file(site):
     site.load("large.json")
     assert site.query("SELECT count(DISTINCT correlation), sum(duration_ns) FROM kernels") == [(count, 1000 * count)]
     assert site.value("SELECT sum(total_ns) FROM summaries WHERE name = 'busy'") == 1000 * count
+
+
+@pytest.mark.parametrize("value", ["", "{'a': 1}", "[1, (2, 3)]", "/data/x", '{"a": {"b": @}}'])
+def test_a_bad_value_in_the_header_costs_neither_the_rank_nor_the_events(site, value):
+    (site.folder / "t.json").write_text(TEXT.replace('"schemaVersion": 1', f'"mine": {value}'))
+    site.load("t.json")
+    assert site.query(READ) == ROWS
+
+
+def test_an_empty_value_keeps_its_event(site):
+    (site.folder / "t.json").write_text(TEXT.replace('"device"', '"Process Group Description": , "device"'))
+    site.load("t.json")
+    assert site.query(READ) == ROWS

@@ -20,6 +20,11 @@ use input::{Content, Input};
 use json::Stream;
 pub use recording::{Facts, Recording};
 
+/// The outermost keys that reading goes on from after damage.
+const LANDMARKS: [&str; 5] =
+    ["traceEvents", "distributedInfo", "baseTimeNanoseconds", "deviceProperties", "host_name"];
+const MAX_PROCESSES: usize = 1024;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Chrome,
@@ -43,22 +48,34 @@ impl Format {
 pub fn read(path: &Path, max_bytes: u64, progress: &dyn Fn(u64)) -> Result<Vec<Recording>> {
     let mut input = Input::open(path, max_bytes, progress)?;
     let mut recordings = match input.content()? {
-        Content::Json(encoding) => read_json(Stream::new(input.text(encoding)))?,
+        Content::Json(encoding) => read_json(Stream::new(input.text(encoding), &LANDMARKS))?,
         Content::Pickle => vec![flight::from_pickle(&input.whole(flight::MAX_PICKLE_BYTES)?)?],
         Content::Sqlite => nsight::read(&input.as_plain_file(path)?)?,
     };
     let (digest, damage) = input.finish()?;
-    let is_alone = recordings.len() == 1;
+    let main = main_process(recordings.iter());
     for (index, recording) in recordings.iter_mut().enumerate() {
         if let Some(damage) = &damage {
             recording.truncated(damage);
         }
-        if is_alone && recording.facts.rank.is_none() {
-            recording.facts.rank = path_rank::find(path, recording.format);
+        if main == Some(index) && recording.facts.rank.is_none() {
+            recording.facts.rank = path_rank::find(path, recording.format, recording.facts.world_size);
         }
         recording.name(path, digest, index);
     }
     Ok(recordings)
+}
+
+fn check_processes(count: usize) -> Result<()> {
+    let refusal = || Error::PastLimit(format!("a file may hold at most {MAX_PROCESSES} processes"));
+    (count <= MAX_PROCESSES).then_some(()).ok_or_else(refusal)
+}
+
+/// The one that a rank known for the whole file belongs to: the only one, or the only one with kernels.
+fn main_process<'a>(recordings: impl ExactSizeIterator<Item = &'a Recording>) -> Option<usize> {
+    let is_alone = recordings.len() == 1;
+    let mut found = recordings.enumerate().filter(|(_, recording)| is_alone || recording.has_kernels());
+    found.next().filter(|_| found.next().is_none()).map(|(index, _)| index)
 }
 
 /// The three kinds of JSON are told apart by their keys, which may come in any order.

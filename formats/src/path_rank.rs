@@ -7,16 +7,27 @@ use crate::Format;
 /// Words that make `rank` some other number than the job's.
 const QUALIFIERS: [&str; 9] = ["local", "node", "tp", "dp", "pp", "ep", "cp", "mp", "group"];
 
-pub fn find(path: &Path, format: Format) -> Option<(i32, &'static str)> {
+pub fn find(path: &Path, format: Format, world_size: Option<i32>) -> Option<(i32, &'static str)> {
     let path = std::path::absolute(path).ok()?;
     let name_of = |path: &Path| Some(path.file_name()?.to_string_lossy().to_ascii_lowercase());
-    let name = name_of(&path)?;
-    let in_name =
-        after_rank(&name).or_else(|| last_number(&name).filter(|_| format == Format::FlightRecorder));
-    let in_folder = || path.ancestors().skip(1).take(2).find_map(|folder| after_rank(&name_of(folder)?));
-    (in_name.map(|rank| (rank, "file_name")))
-        .or_else(|| Some((beside_ascend_output(&path)?, "profiler_info")))
-        .or_else(|| Some((in_folder()?, "folder_name")))
+    let (name, fits) = (name_of(&path)?, |rank: &i32| world_size.is_none_or(|size| *rank < size));
+    let in_folder =
+        |levels| path.ancestors().skip(1).take(levels).find_map(|folder| after_rank(&name_of(folder)?));
+    // PyTorch appends a dump's rank to a prefix of the user's choice.
+    let stem = name
+        .split('.')
+        .find(|part| part.contains(|c: char| c.is_ascii_digit()))
+        .filter(|_| format == Format::FlightRecorder);
+    let appended = stem
+        .and_then(|stem| stem.rsplit(|c: char| !c.is_ascii_digit()).filter_map(leading_number).find(fits));
+    let found = [
+        (after_rank(&name), "file_name"),
+        (beside_ascend_output(&path), "profiler_info"),
+        (in_folder(1), "folder_name"),
+        (appended, "file_name"),
+        (in_folder(2), "folder_name"),
+    ];
+    found.into_iter().find_map(|(rank, source)| Some((rank.filter(fits)?, source)))
 }
 
 fn leading_number(text: &str) -> Option<i32> {
@@ -34,12 +45,6 @@ fn after_rank(name: &str) -> Option<i32> {
         leading_number(name[at + word.len()..].trim_start_matches(SEPARATORS))
             .filter(|_| is_own_word && !is_qualified)
     })
-}
-
-/// PyTorch appends the rank to a prefix of the user's choice.
-fn last_number(name: &str) -> Option<i32> {
-    let stem = name.trim_end_matches(|c: char| !c.is_ascii_digit());
-    leading_number(stem.rsplit(|c: char| !c.is_ascii_digit()).next()?)
 }
 
 /// torch_npu writes `profiler_info_RANK.json` beside `ASCEND_PROFILER_OUTPUT`.
@@ -62,7 +67,18 @@ fn only_the_jobs_rank_is_taken_from_a_path() {
         ("/a/rank.1750000000000001.json", None),
         ("/a/node7_4411.async_llm.json", None),
     ] {
-        assert_eq!(find(Path::new(path), Format::Chrome).map(|(rank, _)| rank), rank, "{path}");
+        assert_eq!(find(Path::new(path), Format::Chrome, None).map(|(rank, _)| rank), rank, "{path}");
     }
-    assert_eq!(find(Path::new("/a/run2_dump_14.pkl"), Format::FlightRecorder), Some((14, "file_name")));
+    for (path, rank) in [
+        ("/a/run2_dump_14.pkl", 14),
+        ("/rank1/dump_20250101_12", 1),
+        ("/a/trace_0_pid44120", 0),
+        ("/a/dump_3.pkl.1", 3),
+    ] {
+        assert_eq!(
+            find(Path::new(path), Format::FlightRecorder, Some(16)).map(|(rank, _)| rank),
+            Some(rank),
+            "{path}"
+        );
+    }
 }

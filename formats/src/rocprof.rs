@@ -103,6 +103,7 @@ pub fn read(json: &mut Stream<'_>) -> Result<Vec<Recording>> {
         while json.has_next()? {
             if json.enter(b'{')? {
                 recordings.push(read_process(json)?);
+                crate::check_processes(recordings.len())?;
             }
         }
     }

@@ -16,7 +16,7 @@ impl Category {
 }
 
 const COMMUNICATION_PREFIXES: [&str; 5] = ["nccl", "rccl", "hccl", "hcom_", "msccl"];
-const COMMUNICATION_PARTS: [&str; 12] = [
+const COMMUNICATION_PARTS: [&str; 13] = [
     "cross_device_reduce",
     "deep_ep::",
     "all_reduce",
@@ -28,6 +28,7 @@ const COMMUNICATION_PARTS: [&str; 12] = [
     "reduce_scatter",
     "reducescatter",
     "nvshmem",
+    "userbuffers",
     "_on_stream_kernel",
 ];
 

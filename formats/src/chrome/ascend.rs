@@ -1,7 +1,8 @@
 //! Huawei's `trace_view.json` and `msprof.json`, whose device and runtime events have no category.
 
 use foldhash::HashSet;
-use gputrace_schema::{CallRow, CollectiveRow, CopyRow, KernelRow, classify};
+use gputrace_schema::classify::{self, Category};
+use gputrace_schema::{CallRow, CollectiveRow, CopyRow, KernelRow};
 
 use super::Trace;
 use super::event::Event;
@@ -54,6 +55,9 @@ impl Trace {
                 };
                 self.recording.kernel(kernel, Some(operation))?;
             }
+        } else if name.ends_with("AicpuKernel") && classify::kernel_category(name) == Category::Communication
+        {
+            self.skip("part of an HCCL operation");
         } else if is_task(&KERNEL_TASKS) {
             self.recording.kernel(kernel, None)?;
         } else if is_task(&COPY_TASKS) {

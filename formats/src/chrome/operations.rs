@@ -25,7 +25,7 @@ impl Operation {
         let op: String = classify::operation(cut(&args.get("Collective name").text()?)).into();
         let comm = args.get("Process Group Name").text().map(|comm| String::from(cut(&comm)));
         let comm = comm.filter(|comm| !comm.is_empty() && op != "wait");
-        let index = match op.as_str() {
+        let index: Option<usize> = match op.as_str() {
             "send" => args.get("Dst Rank").int(),
             "recv" => args.get("Src Rank").int(),
             _ => None,
@@ -38,9 +38,18 @@ impl Operation {
                     args.get("Group size").int(),
                 );
                 group.list_members(&String::from_utf8_lossy(args.get("Process Group Ranks").raw()));
-                group.members = group.members.take().or_else(|| by_stride(args));
+                if group.members.is_none() {
+                    group.members = by_stride(args, &mut facts.strided_members);
+                }
             }
-            group.rank_of(index?, facts.world_size)
+            // PyTorch gives the peer's rank in the job, and other writers its index in the group.
+            let (index, is_pytorchs) =
+                (index?, args.get("In split size").or(args.get("Process Group Description")).exists());
+            let is_member = |members: &Vec<i32>| index >= members.len() && members.contains(&(index as i32));
+            match is_pytorchs || group.members.as_ref().is_some_and(is_member) {
+                true => index.try_into().ok(),
+                false => group.rank_of(index, facts.world_size),
+            }
         });
         let spelling = args.get("dtype").text();
         let element = spelling.as_deref().and_then(classify::element_type);
@@ -72,11 +81,12 @@ impl Operation {
 }
 
 /// Kineto shortens a list of over 30 members, and then only these tell the rest.
-fn by_stride(args: Node<'_>) -> Option<Vec<i32>> {
+fn by_stride(args: Node<'_>, so_far: &mut usize) -> Option<Vec<i32>> {
     let [first, stride, size] =
         ["Global rank start", "Global rank stride", "Group size"].map(|key| args.get(key).int::<i32>());
     let (first, stride) = (first.filter(|&first| first >= 0)?, stride.filter(|&stride| stride > 0)?);
-    let size = size.filter(|&size| (1..rank_list::MAX_RANKS as i32).contains(&size))?;
+    let size = size.filter(|&size| size > 0 && *so_far + (size as usize) < rank_list::MAX_RANKS)?;
+    *so_far += size as usize;
     (0..size).map(|index| first.checked_add(index.checked_mul(stride)?)).collect()
 }
 

@@ -1,7 +1,7 @@
 //! One operation in a dump.
 
 use gputrace_schema::classify;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::recording::cut;
 
@@ -20,6 +20,10 @@ pub struct Entry {
     pub bytes: Option<i64>,
     pub dtype: Option<String>,
     pub is_finished: bool,
+    /// Known only where the job ran with timing.
+    pub has_started: bool,
+    /// Sends and receives of one batch share this number.
+    pub batch: Option<i64>,
     /// The innermost frame outside PyTorch, as `file.py:123`.
     pub code: Option<String>,
 }
@@ -39,15 +43,26 @@ fn elements(tensors: &Value) -> Option<i64> {
     tensors.as_array()?.iter().try_fold(0i64, |all, shape| all.checked_add(product(shape)?))
 }
 
+pub fn is_users_file(file: &str) -> bool {
+    file.ends_with(".py") && !file.contains("/torch/")
+}
+
 fn code(frames: &Value) -> Option<String> {
     frames.as_array()?.iter().find_map(|frame| {
-        let file =
-            frame["filename"].as_str().filter(|file| file.ends_with(".py") && !file.contains("/torch/"))?;
+        let file = frame["filename"].as_str().filter(|file| is_users_file(file))?;
         Some(format!("{}:{}", cut(file), integer(&frame["line"])?))
     })
 }
 
 impl Entry {
+    pub fn attributes(&self) -> Option<String> {
+        let fields = [
+            self.code.as_ref().map(|code| ("code", json!(code))),
+            self.has_started.then_some(("started", json!(true))),
+        ];
+        fields.iter().any(Option::is_some).then(|| Value::from_iter(fields.into_iter().flatten()).to_string())
+    }
+
     pub fn of(entry: &Value) -> Option<Self> {
         // A cut leaves the last entry without some of its fields, and it would pass for unfinished.
         let state = entry["state"].as_str()?;
@@ -73,8 +88,12 @@ impl Entry {
             duration_ns: entry["duration_ms"].as_f64().map(|ms| (ms * 1e6).round() as i64),
             bytes: count.zip(element).and_then(|(count, (_, size))| count.checked_mul(size)),
             dtype: element.map(|(name, _)| name).or(spelled_type.map(cut)).map(Into::into),
-            // In some versions Gloo's entries stay `scheduled`.
-            is_finished: state == "completed" || entry["retired"] == true,
+            // A device's operation that is retired and not completed has timed out. In some versions
+            // Gloo's stay `scheduled` whatever became of them.
+            is_finished: state == "completed"
+                || (entry["retired"] == true && backend.is_some_and(classify::waits_on_the_host)),
+            has_started: state == "started",
+            batch: integer(&entry["p2p_seq_id"]).filter(|_| is_pairwise),
             code: code(&entry["frames"]),
         })
     }

@@ -5,10 +5,10 @@ mod pickle;
 
 use std::collections::BTreeMap;
 
-use entry::{Entry, integer, text};
+use entry::{Entry, integer, is_users_file, text};
 use gputrace_schema::{CollectiveRow, classify, flags};
 use pickle::Pickle;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::json::Stream;
 use crate::{Error, Format, Recording, Result};
@@ -16,6 +16,8 @@ use crate::{Error, Format, Recording, Result};
 pub const KEYS: [&str; 4] = ["entries", "pg_config", "pg_status", "nccl_version"];
 pub const MAX_PICKLE_BYTES: u64 = 256 << 20;
 const MAX_ENTRIES: usize = 1 << 20;
+const MAX_FIELDS: usize = 64;
+const MAX_FRAMES: usize = 256;
 /// What one entry, and all of them, may take once their shared parts are written out.
 const MAX_ENTRY_BYTES: usize = 16 << 20;
 const MAX_EXPANDED_BYTES: usize = 2 << 30;
@@ -39,7 +41,27 @@ pub fn from_pickle(bytes: &[u8]) -> Result<Recording> {
     };
     for (key, item) in pickle.root().into_iter().flat_map(pickle::Item::fields) {
         match key.as_str() {
-            "entries" => item.items().try_for_each(|entry| dump.add(&expand(entry)?))?,
+            "entries" => {
+                for entry in item.items() {
+                    // Of a stack, which may be long and shared by all entries, one frame is wanted.
+                    let is_users =
+                        |frame: &pickle::Item<'_>| frame.text_of("filename").is_some_and(is_users_file);
+                    let field = |(key, value): (String, pickle::Item<'_>)| match key.as_str() {
+                        "frames" => Ok((
+                            key,
+                            value
+                                .items()
+                                .take(MAX_FRAMES)
+                                .find(is_users)
+                                .map(&mut expand)
+                                .into_iter()
+                                .collect::<Result<_>>()?,
+                        )),
+                        _ => Ok((key, expand(value)?)),
+                    };
+                    dump.add(&entry.fields().take(MAX_FIELDS).map(field).collect::<Result<_>>()?)?;
+                }
+            }
             _ if KEYS.contains(&key.as_str()) => drop(dump.header.insert(key, expand(item)?)),
             _ => {}
         }
@@ -82,16 +104,12 @@ impl Dump {
 
     /// The parts of a batch are never updated: the entry that closes the batch has its state.
     fn settle_batches(&mut self) {
-        let mut finished_batches = foldhash::HashMap::<String, Option<i64>>::default();
+        let mut finished = foldhash::HashSet::default();
         for entry in self.entries.iter_mut().rev() {
-            match finished_batches.get(&entry.comm) {
-                _ if entry.op == "coalesced" && entry.is_finished => {
-                    _ = finished_batches.insert(entry.comm.clone(), entry.seq)
-                }
-                Some(&seq) if entry.op != "coalesced" && (entry.seq.is_none() || entry.seq == seq) => {
-                    entry.is_finished = true
-                }
-                _ => drop(finished_batches.remove(&entry.comm)),
+            let batch = || (entry.comm.clone(), entry.seq, entry.batch);
+            match entry.op == "coalesced" {
+                true => finished.extend(entry.is_finished.then(batch)),
+                false => entry.is_finished = entry.is_finished || finished.contains(&batch()),
             }
         }
     }
@@ -187,7 +205,7 @@ impl Dump {
                     None if entry.is_finished => flags::UNTIMED,
                     None => flags::UNFINISHED,
                 },
-                attrs: entry.code.as_ref().map(|code| json!({"code": code}).to_string()).as_deref(),
+                attrs: entry.attributes().as_deref(),
                 ..CollectiveRow::default()
             })?;
         }

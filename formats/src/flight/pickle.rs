@@ -181,6 +181,15 @@ impl<'a> Item<'a> {
         })
     }
 
+    /// The text under a key of a small dictionary.
+    pub fn text_of(self, key: &str) -> Option<&'a str> {
+        let text = |at: usize| if let Object::Text(text) = self.0.objects[at] { Some(text) } else { None };
+        let Object::Dict(items) = &self.0.objects[self.1] else { return None };
+        let found =
+            text(items.chunks_exact(2).take(8).find(|pair| text(pair[0]) == Some(key.as_bytes()))?[1])?;
+        str::from_utf8(found.get(..found.len().min(4096))?).ok()
+    }
+
     /// `room` counts down in bytes, since a few shared objects can stand for very many.
     pub fn to_value(self, depth: usize, room: &mut usize) -> Result<Value> {
         let object = &self.0.objects[self.1];

@@ -35,7 +35,7 @@ impl<'a> Node<'a> {
     }
 
     pub fn exists(self) -> bool {
-        !self.tokens.is_empty() && self.raw() != b"null"
+        self.kind().is_some_and(|kind| kind != Kind::Bare || !matches!(self.raw(), b"" | b"null"))
     }
 
     fn children(self, kind: Kind) -> impl Iterator<Item = Self> {

@@ -22,14 +22,27 @@ pub struct Stream<'a> {
     has_ended: bool,
     /// The brackets that are open.
     open: Vec<u8>,
+    landmarks: &'a [&'a str],
+    is_skipping: bool,
     tokens: Vec<Token>,
     damage: Damage,
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(reader: Box<dyn Read + 'a>) -> Self {
+    pub fn new(reader: Box<dyn Read + 'a>, landmarks: &'a [&'a str]) -> Self {
         let (buffer, open, tokens, damage) = Default::default();
-        Self { reader, buffer, at: 0, offset: 0, has_ended: false, open, tokens, damage }
+        Self {
+            reader,
+            buffer,
+            at: 0,
+            offset: 0,
+            has_ended: false,
+            open,
+            landmarks,
+            is_skipping: false,
+            tokens,
+            damage,
+        }
     }
 
     fn position(&self) -> u64 {
@@ -97,8 +110,7 @@ impl<'a> Stream<'a> {
     pub fn next_key(&mut self) -> Result<Option<String>> {
         while self.has_next()? {
             if let Some(key) = self.scan(Place::Key)?.map(|key| key.text().unwrap_or_default().into_owned()) {
-                self.peek()?;
-                self.at += 1;
+                self.pass_colon()?;
                 return Ok(Some(key));
             }
         }
@@ -122,16 +134,28 @@ impl<'a> Stream<'a> {
 
     /// In parts, so that a large value that nobody wants breaks no limit.
     pub fn skip(&mut self) -> Result<()> {
-        match self.peek()? {
-            Some(bracket @ (b'[' | b'{')) if self.open.len() < 5 => {
-                self.enter(bracket)?;
-                while if bracket == b'[' { self.has_next()? } else { self.next_key()?.is_some() } {
-                    self.skip()?;
-                }
-                Ok(())
+        let depth = self.open.len();
+        self.is_skipping = true;
+        loop {
+            match self.peek()? {
+                Some(bracket @ (b'[' | b'{')) if self.open.len() < 5 => _ = self.enter(bracket)?,
+                _ => _ = self.value()?,
             }
-            _ => self.value().map(drop),
+            while self.open.len() > depth && !self.has_next()? {}
+            if self.open.len() > depth && self.open.last() == Some(&b'{') && self.scan(Place::Key)?.is_some()
+            {
+                self.pass_colon()?;
+            }
+            if self.open.len() <= depth {
+                self.is_skipping = false;
+                return Ok(());
+            }
         }
+    }
+
+    fn pass_colon(&mut self) -> Result<()> {
+        self.at += usize::from(self.peek()? == Some(b':'));
+        Ok(())
     }
 
     fn scan(&mut self, place: Place) -> Result<Option<Node<'_>>> {
@@ -170,9 +194,9 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Moves on to the next record of an array or to its end; from elsewhere, to the events.
+    /// Moves on to the next record of an array or to its end; from elsewhere, to a landmark.
     fn find_footing(&mut self, place: Place) -> Result<()> {
-        let mut previous = 0;
+        let (mut previous, is_in_records) = (0, place == Place::Item && !self.is_skipping);
         loop {
             self.at += 1;
             while self.buffer.len() - self.at < LOOKAHEAD_BYTES && self.read_more()? {}
@@ -187,14 +211,15 @@ impl<'a> Stream<'a> {
                     .and_then(|text| text.strip_prefix(key.as_bytes())?.strip_prefix(b"\""))
                     .is_some()
             };
-            let is_found = match (place, previous, byte) {
-                (Place::Item, b':' | b'[', b'{') => false,
-                (Place::Item, _, b'{') => FIRST_KEYS.iter().any(|key| has_key(after(), key)),
-                (Place::Item, b'}', b']') => matches!(after(), [] | [b'}' | b',', ..]),
-                (Place::Key | Place::Field, _, b'"') => self.open.len() == 1 && has_key(rest, "traceEvents"),
+            let is_found = match (is_in_records, previous, byte) {
+                (true, b':' | b'[', b'{') => false,
+                (true, _, b'{') => FIRST_KEYS.iter().any(|key| has_key(after(), key)),
+                (true, b'}', b']') => matches!(after(), [] | [b'}' | b',', ..]),
+                (false, _, b'"') => self.landmarks.iter().any(|key| has_key(rest, key)),
                 _ => false,
             };
             if is_found {
+                self.open.truncate(if is_in_records { usize::MAX } else { 1 });
                 return Ok(());
             }
             previous = if byte.is_ascii_whitespace() { previous } else { byte };
@@ -216,7 +241,7 @@ mod tests {
     use super::*;
 
     fn read(text: &[u8]) -> Result<(Vec<Value>, Damage)> {
-        let (mut json, mut items) = (Stream::new(Box::new(text)), Vec::new());
+        let (mut json, mut items) = (Stream::new(Box::new(text), &[]), Vec::new());
         json.for_each(|item| {
             items.push(item.to_value());
             Ok(())

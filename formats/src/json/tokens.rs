@@ -104,6 +104,12 @@ impl Scanner<'_> {
         match self.peek()? {
             b'"' => self.string(place),
             _ if place == Place::Key => Err(Stop::Damaged),
+            // Kineto writes an empty string as nothing at all.
+            b',' | b'}' if place == Place::Field => {
+                self.is_repaired = true;
+                self.push(Kind::Bare, self.at, self.at);
+                Ok(())
+            }
             b'{' => self.container(Kind::Object, depth),
             b'[' => self.container(Kind::Array, depth),
             _ => {

@@ -12,7 +12,6 @@ use crate::input::PlainFile;
 use crate::recording::{Device, cut};
 use crate::{Error, Format, Recording, Result};
 
-const MAX_PROCESSES: usize = 4096;
 /// Every table of device work begins with these.
 const WORK: &str = "start end globalPid deviceId streamId correlationId graphId";
 const MARK: i32 = 34;
@@ -31,9 +30,7 @@ struct Processes(BTreeMap<i64, Recording>);
 
 impl Processes {
     fn of(&mut self, global: Option<i64>) -> Result<&mut Recording> {
-        if self.0.len() > MAX_PROCESSES {
-            return Err(Error::PastLimit(format!("an export may have at most {MAX_PROCESSES} processes")));
-        }
+        crate::check_processes(self.0.len())?;
         Ok(self.0.entry(global.unwrap_or(0) >> 24).or_insert_with(|| Recording::new(Format::Nsight)))
     }
 }
@@ -264,13 +261,13 @@ fn describe(database: &mut Database, processes: &mut Processes) -> Result<()> {
         visible.extend(cells.int::<i64>(0).zip(cells.int::<i32>(1)).zip(cells.int::<i64>(2)));
         Ok(())
     })?;
-    let is_alone = processes.0.len() == 1;
-    for (&global, recording) in &mut processes.0 {
+    let main = crate::main_process(processes.0.values());
+    for (index, (&global, recording)) in processes.0.iter_mut().enumerate() {
         let (pid, facts) = (thread_of(global), &mut recording.facts);
         (facts.pid, facts.base_ns, facts.host, facts.vendor) =
             (Some(pid as i32), base_ns, host.clone(), Some("nvidia"));
         // The variables are those of `nsys` itself, so they are no rank of a launcher's many children.
-        facts.rank = rank.filter(|_| is_alone).map(|rank| (rank, "environment"));
+        facts.rank = rank.filter(|_| main == Some(index)).map(|rank| (rank, "environment"));
         let own = visible.iter().filter(|((owner, _), _)| *owner == pid);
         facts.devices.extend(own.filter_map(|(&(_, index), gpu)| Some((index, gpus.get(gpu)?.clone()))));
         if !database.damage.is_empty() {

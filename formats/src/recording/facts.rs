@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use gputrace_schema::rank_list;
-
 #[derive(Default)]
 pub struct Facts {
     /// With what gave it.
@@ -17,6 +15,8 @@ pub struct Facts {
     pub(crate) vendor: Option<&'static str>,
     pub(crate) devices: BTreeMap<i32, Device>,
     pub(crate) groups: BTreeMap<String, Group>,
+    /// How many members were worked out and not listed. A few bytes can stand for very many.
+    pub(crate) strided_members: usize,
 }
 
 #[derive(Clone, Default)]
@@ -50,7 +50,8 @@ impl Group {
     /// From text such as `[0, 4, 8]`. A list that was shortened tells nothing.
     pub fn list_members(&mut self, list: &str) {
         if self.members.is_none() {
-            self.members = rank_list::parse(list.trim_matches(['[', ']']));
+            let rank = |text: &str| text.trim().parse().ok().filter(|&rank| rank >= 0);
+            self.members = list.trim_matches(['[', ']']).split(',').map(rank).collect();
         }
     }
 

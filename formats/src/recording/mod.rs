@@ -120,6 +120,10 @@ impl Recording {
         self.gap("truncated", None, format!("{how}; what came before is kept"));
     }
 
+    pub(crate) fn has_kernels(&self) -> bool {
+        !self.categories.is_empty()
+    }
+
     /// Its first and last moment.
     pub fn span_ns(&self) -> (i64, i64) {
         let (first, last) = self.extent.unwrap_or_default();

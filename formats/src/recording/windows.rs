@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use gputrace_schema::classify::Category;
 use gputrace_schema::{DeviceTime, Rows, Sample, Window};
 
+type Spans = Vec<(i64, i64)>;
+
 struct Open {
     window: Window,
     /// By device and class, in any order.
-    work: BTreeMap<(i32, Option<Category>), Vec<(i64, i64)>>,
+    work: BTreeMap<(i32, Option<Category>), Spans>,
 }
 
 pub struct Windows {
