@@ -127,6 +127,10 @@ PAIRS = {"a": [0, 1], "b": [1, 2], "c": [2, 3]}
 BOTH = {"a": [0, 1, 2, 3], "b": [0, 1, 2, 3]}
 WAITS = dump(WORLD, reduces(1, True), reduces(2, False))
 DONE = dump(WORLD, reduces(1, True), reduces(2, True))
+STARTED = dump(WORLD, reduces(1, True), reduces(2, False, state="started"))
+TIMED_OUT = dump(WORLD, reduces(1, True), reduces(2, False, retired=True))
+HISTORY = [reduces(seq, True, "a") for seq in range(1, 5)]
+SEND, RECEIVE = ("a", 0, "nccl:send 0->1"), ("a", 0, "nccl:recv 1<-0")
 BATCH = [
     ("0", 1, "nccl:send 0->1", False),
     ("0", 1, "nccl:recv 0<-1", False),
@@ -142,6 +146,27 @@ BATCH = [
         ([WAITS, None, None, None], "hang", "no_data", []),
         ([DONE, WAITS, DONE, DONE], "hang", "device", [1]),
         ([WAITS] * 4, "hang", "inside", []),
+        ([STARTED, STARTED, WAITS, STARTED], "hang", "device", [2]),
+        ([TIMED_OUT, TIMED_OUT, dump(WORLD, reduces(1, True)), TIMED_OUT], "hang", "never_arrived", [2]),
+        ([dump(PAIRS, (*SEND, False)), dump(PAIRS, (*RECEIVE, True))], "hang", "device", [0]),
+        (
+            [dump(PAIRS, (*SEND, False)), dump(PAIRS, (*RECEIVE, False, {"input_sizes": [[9]]}))],
+            "mismatch",
+            "size",
+            [0, 1],
+        ),
+        (
+            [dump(BOTH, *[reduces(1, False, group) for group in groups]) for groups in ["a", "ab", "ab", "ab"]],
+            "hang",
+            "never_arrived",
+            [0],
+        ),
+        (
+            [dump(PAIRS, *HISTORY, ("a", 5, name, False)) for name in ["nccl:all_reduce", "nccl:broadcast"]],
+            "mismatch",
+            "operation",
+            [1],
+        ),
         ([dump(PAIRS, reduces(1, False, group)) for group in "abc"] + [dump(PAIRS)], "hang", "never_arrived", [3]),
         ([dump(BOTH, reduces(1, False, group)) for group in "aaba"], "hang", "deadlock", [2]),
         (
@@ -166,6 +191,35 @@ def test_finished_batches_and_uneven_all_to_all_are_no_fault(site):
         for rank in range(4)
     ]
     assert load_dumps(site, dumps)["findings"] == []
+
+
+def test_dumps_taken_moments_apart_show_no_hang(site):
+    dumps = [dump(WORLD, *[reduces(seq, seq < last) for seq in range(1, last + 1)]) for last in (5, 10, 15, 20)]
+    assert load_dumps(site, dumps)["findings"] == []
+
+
+def test_a_cut_dump_does_not_make_its_rank_absent(site):
+    (site.folder / "dumps").mkdir()
+    for rank in range(4):
+        text = json.dumps(WAITS)
+        (site.folder / "dumps" / f"trace_{rank}").write_text(text[:-40] if rank == 1 else text)
+    site.load("dumps")
+    assert not any(finding["ranks"] for finding in site.report()["findings"])
+
+
+def test_a_slow_device_is_found_though_its_grids_change_with_every_step(site):
+    def blocks(rank, step):
+        return 900 + (rank * 53 + step * 97) % 200
+
+    def set_grid(rank, step, events):
+        events[-2]["args"]["grid"] = [blocks(rank, step), 1, 1]
+
+    site.load(
+        data_parallel(
+            site.folder / "job", lambda rank, step: blocks(rank, step) * (15 if rank == 1 else 10), change=set_grid
+        )
+    )
+    assert faults(site.report()) == {"straggler": [1]}
 
 
 def test_many_ranks_fit_a_screen_and_their_text_stays_text(site):

@@ -120,6 +120,25 @@ def test_dumps_give_the_same_culprits_renumbered_as_json_and_without_the_culprit
     assert faults(site.report()) == {"hang": culprits}
 
 
+@pytest.mark.parametrize(
+    ("name", "kept", "fields", "stragglers"),
+    [
+        ("stragglers/slow-worker", [rank for rank in range(16) if rank != 6], None, [0]),
+        ("stragglers/slow-worker", range(4), None, [0]),
+        ("stragglers/slow-worker", range(16), ["Src Rank", "Dst Rank"], [0]),
+        ("stragglers/long-last-stage", range(1, 8), None, None),
+        ("stragglers/long-last-stage", range(8), ["Collective name"], None),
+        ("stragglers/uneven-sequences", range(32), None, None),
+    ],
+)
+def test_missing_files_and_fields_accuse_no_one_else(site, name, kept, fields, stragglers):
+    traces = [trace for rank, trace in enumerate(read_traces(name)) if rank in kept]
+    for event in (event for trace in traces for event in trace["traceEvents"]):
+        event["args"] = {key: value for key, value in event["args"].items() if key not in (fields or [])}
+    site.load(write_traces(site.folder / "part", traces))
+    assert faults(site.report()).get("straggler") == stragglers
+
+
 def stretch(traces, worker, factor):
     """Lengthens one worker's compute, and moves all that depends on it. Each operation keeps its own transfer."""
     meetings, kernels = defaultdict(list), []
@@ -140,6 +159,8 @@ def stretch(traces, worker, factor):
             kernels.append((rank, event))
     moments = [[] for _ in traces]
     for index, (rank, event) in enumerate(kernels):
+        # Rounding lets a kernel start a few microseconds before the one that it follows has ended.
+        event["dur"] = max(event["dur"] - 20, 0)
         moments[rank] += [(event["ts"], 1, index), (event["ts"] + event["dur"], 0 if event["dur"] else 2, index)]
     moments = [sorted(own, reverse=True) for own in moments]
     # By rank: when its last kernel ended, before and after. Whatever follows keeps its distance from that.

@@ -8,78 +8,149 @@ use foldhash::fast::FixedState;
 use crate::job::{Class, Job, Operation, Pattern, Rank};
 use crate::stats::mode;
 
+const MAX_STAGES: usize = 256;
+
 pub struct Equals {
     /// Indexes of ranks.
     pub classes: Vec<Vec<usize>>,
     pub class_of: Vec<usize>,
     /// The rank that each one's pipeline begins with, where sends and receives name their peers.
     pub pipeline_of: Vec<usize>,
+    /// Where a class may hold several stages: how many ranks one of them may have.
+    pub doubtful_stage_size: Option<usize>,
+}
+
+/// NCCL's kernel for sends, receives and all-to-all, with nothing to say which it was.
+fn is_bare(job: &Job, operation: &Operation) -> bool {
+    operation.pattern == Pattern::Loose && job.text(operation.op) == "send_recv"
 }
 
 /// For each step, its sends and receives.
-fn exchanges(rank: &Rank) -> impl Iterator<Item = impl Iterator<Item = &Operation>> {
-    let steps = rank.operations.chunk_by(|one, next| one.step == next.step);
-    steps
-        .filter(|step| step.iter().any(Operation::is_pairwise))
-        .map(|step| step.iter().filter(|operation| operation.is_pairwise()))
+fn exchanges<'a>(job: &Job, rank: &'a Rank) -> Vec<Vec<&'a Operation>> {
+    let all: Vec<_> = rank
+        .operations
+        .iter()
+        .filter(|operation| operation.is_pairwise() || is_bare(job, operation))
+        .collect();
+    all.chunk_by(|one, next| one.step == next.step).map(Vec::from).collect()
 }
 
-/// A stage begins a step by receiving from the one before it, and the first by sending.
-fn upstream(job: &Job, rank: &Rank) -> Option<usize> {
-    let source = |first: &Operation| first.peer.get().filter(|_| first.pattern == Pattern::Receive);
-    job.index_of(mode(exchanges(rank).map(|mut step| step.next().and_then(source)))??)
+/// How a rank's usual step begins, and how many sends and receives it has.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Habit {
+    first: Pattern,
+    count: usize,
 }
 
-/// Where stages cannot be followed, ranks are equals only if they send and receive in the same order
-/// and run the same kernels.
-fn habits(job: &Job, rank: &Rank) -> u64 {
-    let hash = FixedState::default();
-    let order = mode(
-        exchanges(rank)
-            .map(|step| hash.hash_one(step.map(|operation| operation.pattern).collect::<Vec<_>>())),
-    );
-    let detailed = rank.work.iter().filter(|work| work.class == Class::Compute).map(|work| work.shape);
-    let summarised = rank.windows.iter().flat_map(|window| &window.kernels).map(|&(shape, ..)| shape);
-    let shapes: foldhash::HashSet<_> = detailed.chain(summarised).collect();
-    hash.hash_one((
-        order,
-        shapes.into_iter().map(|shape| job.shapes[shape as usize].name).collect::<BTreeSet<_>>(),
-    ))
+#[derive(Default)]
+struct Conduct {
+    habit: Option<Habit>,
+    /// A stage begins a step by receiving from the one before it, and the first by sending.
+    upstream: Option<usize>,
+    /// Its peers are not named, or have no rows.
+    is_blind: bool,
 }
 
-fn has_unknown_peers(job: &Job, rank: &Rank) -> bool {
-    let is_blind = |operation: &Operation| match operation.is_pairwise() {
-        true => operation.peer.get().and_then(|peer| job.index_of(peer)).is_none(),
-        false => operation.pattern == Pattern::Loose && job.text(operation.op) == "send_recv",
-    };
-    let is_send_recv =
-        |&(shape, ..): &(u32, f32, f32)| job.text(job.shapes[shape as usize].name).contains("SendRecv");
-    match rank.operations.iter().any(|operation| !operation.is_open) {
-        true => rank.operations.iter().any(is_blind),
-        false => {
-            rank.windows.iter().any(|window| window.has_pairwise || window.kernels.iter().any(is_send_recv))
+impl Conduct {
+    fn of(job: &Job, rank: &Rank) -> Self {
+        if rank.operations.iter().all(|operation| operation.is_open) {
+            let is_send_recv = |&(shape, ..): &(u32, f32, f32)| {
+                job.text(job.shapes[shape as usize].name).contains("SendRecv")
+            };
+            let is_blind = rank
+                .windows
+                .iter()
+                .any(|window| window.has_pairwise || window.kernels.iter().any(is_send_recv));
+            return Self { is_blind, ..Self::default() };
+        }
+        let (steps, peer) =
+            (exchanges(job, rank), |operation: &Operation| job.index_of(operation.peer.get()?));
+        let first = mode(steps.iter().map(|step| step[0].pattern));
+        Self {
+            habit: first.zip(mode(steps.iter().map(Vec::len))).map(|(first, count)| Habit { first, count }),
+            upstream: mode(
+                steps.iter().map(|step| peer(step[0]).filter(|_| step[0].pattern == Pattern::Receive)),
+            )
+            .flatten(),
+            is_blind: steps.iter().flatten().any(|operation| peer(operation).is_none()),
         }
     }
 }
 
+/// Ranks that share a group whose members all have one habit, as tensor and data groups do and groups
+/// across stages do not. Each gets the least index among them. `None` if some rank is in no such group.
+fn by_groups(job: &Job, conducts: &[Conduct]) -> Option<Vec<usize>> {
+    let mut groups = BTreeMap::<_, BTreeSet<usize>>::new();
+    for (index, rank) in job.ranks.iter().enumerate() {
+        let together = rank.operations.iter().filter(|operation| operation.pattern == Pattern::Together);
+        for comm in together.filter_map(|operation| operation.comm.get()).collect::<BTreeSet<_>>() {
+            groups.entry(comm).or_default().insert(index);
+        }
+    }
+    groups.retain(|_, members| {
+        let is_across =
+            |&rank: &usize| conducts[rank].upstream.is_some_and(|upstream| members.contains(&upstream));
+        members.iter().map(|&rank| conducts[rank].habit).collect::<BTreeSet<_>>().len() == 1
+            && !members.iter().any(is_across)
+    });
+    let mut least: Vec<_> = (0..job.ranks.len()).collect();
+    let join = |least: &mut [usize], members: &BTreeSet<usize>| {
+        let first = members.iter().map(|&rank| least[rank]).min().unwrap_or(0);
+        members.iter().filter(|&&rank| std::mem::replace(&mut least[rank], first) != first).count()
+    };
+    while groups.values().map(|members| join(&mut least, members)).sum::<usize>() > 0 {}
+    (groups.values().flatten().collect::<BTreeSet<_>>().len() == job.ranks.len()).then_some(least)
+}
+
+fn kernel_names(job: &Job, rank: &Rank) -> BTreeSet<u32> {
+    let detailed = rank.work.iter().filter(|work| work.class == Class::Compute).map(|work| work.shape);
+    let summarised = rank.windows.iter().flat_map(|window| &window.kernels).map(|&(shape, ..)| shape);
+    let shapes: foldhash::HashSet<_> = detailed.chain(summarised).collect();
+    shapes.into_iter().map(|shape| job.shapes[shape as usize].name).collect()
+}
+
 impl Equals {
+    /// Stages are told by who receives from whom; failing that by groups; failing that by habits and kernels.
     pub fn of(job: &Job) -> Self {
-        let upstreams: Vec<_> = job.ranks.iter().map(|rank| upstream(job, rank)).collect();
-        let is_blind = job.ranks.iter().any(|rank| has_unknown_peers(job, rank));
+        let conducts: Vec<_> = job.ranks.iter().map(|rank| Conduct::of(job, rank)).collect();
+        let is_blind = conducts.iter().any(|conduct| conduct.is_blind);
+        let grouped = is_blind.then(|| by_groups(job, &conducts)).flatten();
         let (mut classes, mut pipeline_of) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (index, rank) in job.ranks.iter().enumerate() {
             // A ring, as in context parallelism, has no first stage.
-            let chain: Vec<_> = std::iter::successors(Some(index), |&at| upstreams[at]).take(257).collect();
-            let stage = (chain.len() - 1) % 256;
-            pipeline_of.push(chain[stage]);
-            let device = rank.work.first().and_then(|work| rank.devices.get(&work.device.into()));
-            let model = device.or(rank.devices.values().next()).and_then(|device| device.name.as_deref());
-            classes.entry((stage, is_blind.then(|| habits(job, rank)), model)).or_default().push(index);
+            let chain: Vec<_> = std::iter::successors(Some(index), |&at| conducts[at].upstream)
+                .take(MAX_STAGES + 1)
+                .collect();
+            let depth = (chain.len() - 1) % MAX_STAGES;
+            pipeline_of.push(chain[depth]);
+            let stage = match &grouped {
+                Some(least) => least[index] as u64,
+                None if is_blind => {
+                    FixedState::default().hash_one((conducts[index].habit, kernel_names(job, rank)))
+                }
+                None => depth as u64,
+            };
+            let model = rank.devices_in_use().next().and_then(|(_, device)| device.name.as_deref());
+            classes.entry((stage, model)).or_default().push(index);
         }
-        let (classes, mut class_of) = (Vec::from_iter(classes.into_values()), vec![0; job.ranks.len()]);
+        let (mut classes, mut class_of) = (Vec::from_iter(classes.into_values()), vec![0; job.ranks.len()]);
+        classes.sort();
         for (class, members) in classes.iter().enumerate() {
             members.iter().for_each(|&index| class_of[index] = class);
         }
-        Self { classes, class_of, pipeline_of }
+        // With no directions, the first and the last stage are one class.
+        let has_directions =
+            conducts.iter().any(|conduct| conduct.habit.is_some_and(|habit| habit.first != Pattern::Loose));
+        let smallest = classes
+            .iter()
+            .map(Vec::len)
+            .min()
+            .map(|size| if has_directions { size } else { size.div_ceil(2) });
+        Self {
+            classes,
+            class_of,
+            pipeline_of,
+            doubtful_stage_size: smallest.filter(|_| is_blind && grouped.is_none()),
+        }
     }
 }

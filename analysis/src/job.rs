@@ -43,6 +43,8 @@ pub struct Shape {
     pub is_compute: bool,
     pub count: i64,
     pub total_ns: i64,
+    /// For a grid too rare to have a mean of its own: its blocks, at its kernel's time for one.
+    pub estimate_ns: Option<f64>,
 }
 
 pub struct Gap {
@@ -155,6 +157,8 @@ pub struct Operation {
     pub pattern: Pattern,
     pub on_device: bool,
     pub is_open: bool,
+    /// A dump says that the device has reached it. Many never say.
+    pub has_started: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -240,7 +244,7 @@ impl Comm {
 
 impl Shape {
     pub fn mean_ns(&self) -> f64 {
-        self.total_ns as f64 / self.count.max(1) as f64
+        self.estimate_ns.unwrap_or(self.total_ns as f64 / self.count.max(1) as f64)
     }
 }
 

@@ -19,6 +19,8 @@ use crate::study::Study;
 use crate::what_if::WhatIf;
 use crate::words::{self, counted};
 
+const NOTABLE_SLOWDOWN: f64 = 1.3;
+
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub job: JobName,
@@ -106,7 +108,7 @@ fn rank_report(study: &Study<'_>, index: usize) -> RankReport {
     }
 }
 
-fn verdict(job: &Job, findings: &[Finding], steps: Option<&StepTimes>) -> String {
+fn verdict(job: &Job, findings: &[Finding], steps: Option<&StepTimes>, slowdown: Option<f64>) -> String {
     if let Some(worst) = findings.first().filter(|finding| finding.kind != findings::Kind::Incomplete) {
         return worst.summary.clone();
     }
@@ -122,7 +124,10 @@ fn verdict(job: &Job, findings: &[Finding], steps: Option<&StepTimes>) -> String
         )
     });
     let caveat = if findings.is_empty() { "" } else { ", but the evidence has holes" };
-    format!("No fault was found in {who}{}{caveat}.", pace.unwrap_or_default())
+    // Ranks that share cores are always uneven.
+    let uneven = slowdown.filter(|&slowdown| slowdown >= NOTABLE_SLOWDOWN && !job.shapes.is_empty());
+    let uneven = uneven.map(|slowdown| format!(", though even ranks would be {slowdown:.1} times as fast"));
+    format!("No fault was found in {who}{}{}{caveat}.", pace.unwrap_or_default(), uneven.unwrap_or_default())
 }
 
 pub async fn report(store: &Store, selection: &Selection) -> Result<Report> {
@@ -154,7 +159,7 @@ pub async fn report(store: &Store, selection: &Selection) -> Result<Report> {
             false => "ended",
         },
         world_size: job.world_size,
-        verdict: verdict(&job, &findings, steps.as_ref()),
+        verdict: verdict(&job, &findings, steps.as_ref(), slowdown),
         findings,
         slowdown,
         steps,

@@ -42,7 +42,8 @@ impl WhatIf {
         let usual_in = |class: &Vec<usize>, step: usize| {
             let all = || class.iter().filter_map(|&rank| periods[rank].get(step));
             let pace = median(all().map(|period| f64::from(period.compute / period.expected)));
-            (pace.unwrap_or(1.0), median(all().map(|period| period.idle().into())).unwrap_or(0.0))
+            let idle = median(all().map(|period| period.idle().into())).filter(|_| class.len() > 1);
+            (pace.unwrap_or(1.0), idle.unwrap_or_else(|| usual_idle(step)))
         };
         let steps = 0..replay.step_count();
         Some(Self {

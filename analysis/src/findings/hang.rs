@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gputrace_schema::Table;
 use serde_json::json;
 
-use super::stuck::{SILENT_AFTER_NS, Stuck, now_ns};
+use super::stuck::{SILENT_AFTER_NS, Stuck, now_ns, stale_dumps};
 use super::wait_graph::{self, Roots};
 use super::{Finding, Kind, crash, rows_of, subject, verb};
 use crate::job::{End, Job, Rank};
@@ -248,7 +248,11 @@ impl Hang<'_> {
 
     fn describe(&self, roots: Roots) -> Vec<Finding> {
         let (job, mut by_cause) = (self.study.job, BTreeMap::<_, Vec<_>>::new());
-        for &index in &roots.absent {
+        // A dump that is early or cut off lacks the operations that would show its rank to have arrived.
+        let (stale, is_cut) = (stale_dumps(job), |index: usize| {
+            job.gaps.iter().any(|gap| gap.reason == "truncated" && gap.rank == job.ranks[index].rank)
+        });
+        for &index in roots.absent.iter().filter(|&&index| !stale[index] && !is_cut(index)) {
             let rank = &job.ranks[index];
             // One that was stopped, and killed with the rest, was not found dead while they waited.
             let found_dead_ns =
@@ -304,6 +308,17 @@ impl Hang<'_> {
             };
             let finding = self.finding(Kind::Hang, "no_data", &[], &what, |_| action.into());
             findings.push(Finding { ranks: if is_few { missing } else { Vec::new() }, ..finding });
+        }
+        if findings.is_empty() && !roots.unstarted.is_empty() {
+            let action =
+                |place: &str| format!("Look for a kernel that never ends, and for Xid errors on {place}.");
+            findings.push(self.finding(
+                Kind::Hang,
+                "device",
+                &Vec::from_iter(roots.unstarted),
+                "enqueued an operation that the device never began",
+                action,
+            ));
         }
         if findings.is_empty() && !roots.inside.is_empty() {
             let action = |_: &str| "Check the network between them, and that all pass the same sizes.".into();

@@ -7,15 +7,34 @@ use serde_json::json;
 use super::hang::last_operations_query;
 use super::stuck::Stuck;
 use super::{Finding, Kind, rows_of, subject};
-use crate::job::{Job, Operation, Rank};
-use crate::lining::Part;
+use crate::job::{Job, Operation, Pattern, Rank};
 use crate::study::Study;
 use crate::words;
 
 /// Without numbers, a disagreement counts only if the job got no further than this many operations.
 const NEAR_THE_END: usize = 8;
+const ACTION: &str =
+    "Find the branch, shape or type that differs; this is a fault in the program, not in a machine.";
 /// The others may differ in size from rank to rank.
 const SAME_SIZE: [&str; 5] = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"];
+
+/// One thing about a call, in words, if all ranks must agree on it.
+type Aspect<'a> = dyn Fn(&Operation) -> Option<String> + 'a;
+
+fn content(call: &Operation) -> impl PartialEq + use<> {
+    (call.op, call.dtype, call.bytes)
+}
+
+/// What followed, the last time that a rank's group had made the same two calls.
+fn usual_next<'a>(rank: &'a Rank, call: &Operation) -> Option<&'a Operation> {
+    let before: Vec<_> = rank
+        .operations
+        .iter()
+        .filter(|one| one.comm == call.comm && !one.is_pairwise() && one.seq < call.seq)
+        .collect();
+    let last = before.last_chunk::<2>()?;
+    Some(before.windows(3).rfind(|three| (0..2).all(|at| content(three[at]) == content(last[at])))?[2])
+}
 
 /// The ranks on each side of the first thing that they disagree on.
 fn disagreement(
@@ -26,10 +45,18 @@ fn disagreement(
     // A batch is recorded under the name of its last part, or as `coalesced`.
     let is_plain =
         calls.iter().all(|(_, call)| !matches!(job.text(call.op), "coalesced" | "send_recv" | "unknown"));
-    let aspects: [(_, &dyn Fn(&Operation) -> Option<String>); 3] = [
+    // An operation that only moves bytes does not mind what they are.
+    let has_one_size = calls.iter().all(|(_, call)| call.bytes == calls[0].1.bytes);
+    let aspects: [(_, &Aspect<'_>); 3] = [
         ("operation", &|call| Some(job.text(call.op).into())),
         ("dtype", &|call| {
-            Some(format!("{op} with {}", job.text(call.dtype.get().filter(|_| op != "barrier")? as u32)))
+            Some(format!(
+                "{op} with {}",
+                job.text(
+                    call.dtype.get().filter(|_| op.contains("reduce") || (op != "barrier" && !has_one_size))?
+                        as u32
+                )
+            ))
         }),
         ("size", &|call| {
             Some(format!(
@@ -47,10 +74,19 @@ fn disagreement(
     })
 }
 
-/// `usual` is what the step before called at this point, which decides a tie.
-fn describe(job: &Job, calls: &[(usize, &Operation)], usual: Option<&str>, place: &str) -> Option<Finding> {
+/// `usual` is what was called at this point before, which decides a tie.
+fn describe(
+    job: &Job,
+    calls: &[(usize, &Operation)],
+    usual: Option<&Operation>,
+    place: &str,
+) -> Option<Finding> {
     let (aspect, sides) = disagreement(job, calls)?;
-    let strength = |(value, ranks): (&String, &Vec<usize>)| (ranks.len(), Some(value.as_str()) == usual);
+    let is_usual =
+        |&(_, call): &(usize, &Operation)| usual.is_some_and(|usual| content(usual) == content(call));
+    let strength = |(_, ranks): (&String, &Vec<usize>)| {
+        (ranks.len(), calls.iter().any(|call| call.0 == ranks[0] && is_usual(call)))
+    };
     let strongest = sides.iter().map(strength).max()?;
     let is_tie = sides.iter().filter(|&side| strength(side) == strongest).count() > 1;
     let (odd, right): (Vec<_>, Vec<_>) =
@@ -69,7 +105,7 @@ fn describe(job: &Job, calls: &[(usize, &Operation)], usual: Option<&str>, place
         odd[0].0,
         words::some(&others)
     );
-    finding.action = "Find the branch, shape or type that differs on that rank; this is a fault in the program, not in a machine.".into();
+    finding.action = ACTION.into();
     finding.since_ns = calls.iter().find(|(rank, _)| culprits.contains(rank)).map(|(_, call)| call.start_ns);
     finding.query = last_operations_query(job);
     let calls = sides.iter().map(|(value, ranks)| (value.clone(), json!(job.numbers(ranks.iter().copied()))));
@@ -77,15 +113,15 @@ fn describe(job: &Job, calls: &[(usize, &Operation)], usual: Option<&str>, place
     Some(finding)
 }
 
-pub fn by_number(study: &Study<'_>) -> Option<Finding> {
+/// With whether the job got no further than it.
+pub fn by_number(study: &Study<'_>) -> Option<(Finding, bool)> {
     let (job, mut earliest) = (study.job, None);
     for parts in study
         .lining
         .shared()
         .filter(|parts| parts[0].of(job).seq.get().is_some() && !parts[0].of(job).is_pairwise())
     {
-        let content = |part: &Part| Some(part.of(job)).map(|call| (call.op, call.dtype, call.bytes));
-        if parts.iter().all(|part| content(part) == content(&parts[0])) {
+        if parts.iter().all(|part| content(part.of(job)) == content(parts[0].of(job))) {
             continue;
         }
         let calls: Vec<_> = parts.iter().map(|part| (part.rank as usize, part.of(job))).collect();
@@ -101,13 +137,55 @@ pub fn by_number(study: &Study<'_>) -> Option<Finding> {
     }
     let (_, calls) = earliest?;
     let (comm, seq) = (job.comm(calls[0].1)?, calls[0].1.seq.get()?);
-    let mut finding = describe(job, &calls, None, &format!("as operation {seq} of group {}", comm.label()))?;
+    let mut finding = describe(
+        job,
+        &calls,
+        usual_next(&job.ranks[calls[0].0], calls[0].1),
+        &format!("as operation {seq} of group {}", comm.label()),
+    )?;
     let rows = rows_of(job, gputrace_schema::Table::Collectives);
     finding.query = format!(
         "SELECT rank, op, dtype, bytes {rows} AND comm = '{}' AND seq = {seq} ORDER BY rank;",
         comm.name.replace('\'', "''")
     );
-    Some(finding)
+    let finished_later = |&(rank, call): &(usize, &Operation)| {
+        job.ranks[rank]
+            .operations
+            .iter()
+            .filter(|later| later.comm == call.comm && later.seq > call.seq && !later.is_open)
+            .count()
+    };
+    Some((finding, calls.iter().any(|call| call.1.is_open || finished_later(call) <= NEAR_THE_END)))
+}
+
+/// A send and the receive that it is blocked on. Nothing tells which of the two is wrong.
+pub fn by_pair(job: &Job) -> Option<Finding> {
+    let first_open = |rank: usize, pattern: Pattern, peer: Option<i32>| {
+        let is_wanted = |one: &&Operation| {
+            one.is_open && one.pattern == pattern && peer.is_none_or(|peer| one.peer.get() == Some(peer))
+        };
+        job.ranks[rank].operations.iter().find(is_wanted)
+    };
+    (0..job.ranks.len()).find_map(|sender| {
+        let send = first_open(sender, Pattern::Send, None)?;
+        let receiver = job.index_of(send.peer.get()?)?;
+        let receive = first_open(receiver, Pattern::Receive, Some(job.ranks[sender].rank?))?;
+        // Either may be a later one of several, unless it is all that its rank has open.
+        let is_alone = |rank: usize| job.ranks[rank].operations.iter().filter(|one| one.is_open).count() == 1;
+        let (sent, wanted) = send
+            .bytes
+            .get()
+            .zip(receive.bytes.get())
+            .filter(|_| send.comm == receive.comm && is_alone(sender) && is_alone(receiver))?;
+        let mut finding = Finding::new(job, Kind::Mismatch, "size", &[sender, receiver]);
+        let [from, to] = [sender, receiver].map(|rank| subject(job, &[rank]));
+        finding.summary =
+            format!("{from} sends {sent} bytes, where {} receives {wanted}.", to.replacen('R', "r", 1));
+        (finding.action, finding.query) = (ACTION.into(), last_operations_query(job));
+        (finding.since_ns, finding.evidence) =
+            (Some(send.start_ns), json!({"sent_bytes": sent, "received_bytes": wanted}));
+        (sent != wanted).then_some(finding)
+    })
 }
 
 /// Where operations have no group or number, by their order since the last step that all ranks finished.
@@ -155,10 +233,8 @@ pub fn by_order(job: &Job, stuck: &[Option<Stuck>]) -> Option<Finding> {
     if calls.len() < job.ranks.len() && stuck.iter().flatten().any(|stuck| stuck.is_long) {
         return None;
     }
-    let usual = lists[0]
-        .get(at - in_shared[0])
-        .filter(|_| in_shared[0] > 0)
-        .map(|&at| job.text(job.ranks[0].operations[at].op));
+    let usual =
+        lists[0].get(at - in_shared[0]).filter(|_| in_shared[0] > 0).map(|&at| &job.ranks[0].operations[at]);
     let place = calls[0]
         .1
         .step

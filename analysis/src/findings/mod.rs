@@ -163,11 +163,20 @@ fn how_it_stopped(study: &Study<'_>) -> Vec<Finding> {
     let stuck = stuck::find(study);
     let (hangs, crash) = (hang::find(study, &stuck), crash::find(study));
     let is_in_trouble = crash.is_some() || hangs.iter().any(|finding| finding.kind.is_fault());
-    match mismatch::by_number(study)
-        .or_else(|| mismatch::by_order(study.job, &stuck).filter(|_| is_in_trouble))
-    {
-        Some(mismatch) => vec![mismatch],
-        None if hangs.iter().any(|finding| finding.kind.is_fault()) => hangs,
-        None => crash.map_or(hangs, |crash| vec![crash]),
-    }
+    let by_order = || {
+        Some((
+            mismatch::by_pair(study.job)
+                .or_else(|| mismatch::by_order(study.job, &stuck))
+                .filter(|_| is_in_trouble)?,
+            true,
+        ))
+    };
+    let mismatch = mismatch::by_number(study).or_else(by_order);
+    let mut findings = match crash {
+        _ if mismatch.as_ref().is_some_and(|&(_, is_last)| is_last) => Vec::new(),
+        Some(crash) if hangs.iter().all(|finding| !finding.kind.is_fault()) => vec![crash],
+        _ => hangs,
+    };
+    findings.extend(mismatch.map(|(finding, _)| finding));
+    findings
 }

@@ -1,6 +1,8 @@
 //! Which ranks were blocked when the job was last seen, and in what.
 
-use crate::job::{End, Operation, Rank};
+use std::collections::BTreeMap;
+
+use crate::job::{End, Job, Operation, Pattern, Rank};
 use crate::study::Study;
 
 /// A job that has ended need not have reached `GPUTRACE_STALL`: a wait this long counts too.
@@ -36,10 +38,28 @@ pub fn now_ns(study: &Study<'_>) -> i64 {
         .unwrap_or(0)
 }
 
+/// By rank, whether its dump was taken before the others': they finished what it had not yet begun.
+pub fn stale_dumps(job: &Job) -> Vec<bool> {
+    let (mut finished, mut begun) = (BTreeMap::new(), vec![BTreeMap::new(); job.ranks.len()]);
+    for (rank, begun) in job.ranks.iter().zip(&mut begun).filter(|(rank, _)| rank.end == End::Dump) {
+        for operation in rank.operations.iter().filter(|operation| operation.seq.get().is_some()) {
+            begun.insert(operation.comm, operation.seq);
+            if !operation.is_open && operation.pattern == Pattern::Together {
+                finished
+                    .entry(operation.comm)
+                    .and_modify(|last| *last = operation.seq.max(*last))
+                    .or_insert(operation.seq);
+            }
+        }
+    }
+    begun.iter().map(|own| own.iter().any(|(comm, last)| finished.get(comm) > Some(last))).collect()
+}
+
 pub fn find(study: &Study<'_>) -> Vec<Option<Stuck>> {
     let all_ended_well = study.job.ranks.iter().all(|rank| rank.end == End::Exit(0));
+    let stale = stale_dumps(study.job);
     let of_rank = |(index, rank): (usize, &Rank)| {
-        let open = still_open(rank);
+        let open = still_open(rank).filter(|_| !stale[index]);
         let stuck = match open {
             Some(Stuck { is_long: true, .. }) => open,
             _ => given_up(rank).filter(|_| !all_ended_well).or(open),

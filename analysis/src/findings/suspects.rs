@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 
+use crate::job::Operation;
 use crate::outliers::{self, Excess, Rules, of_the_others};
 use crate::periods::{Period, Periods};
-use crate::stats::{median, quantile};
+use crate::stats::{median, mode, quantile};
 use crate::study::Study;
 use crate::what_if::WhatIf;
 
@@ -17,6 +18,7 @@ const MIN_HOST_EXCESS: f64 = 0.05;
 /// Ranks with no device share cores, and the scheduler favours some for a while.
 const MIN_EXCESS_ON_CORES: f64 = 0.10;
 const MIN_EXCESS_ON_CORES_NS: f64 = 5e6;
+const MIN_EXCESS_ACROSS_STAGES: f64 = 0.15;
 const MAX_REPLAYED: usize = 12;
 
 pub struct Suspect {
@@ -62,11 +64,15 @@ impl<'a> Comparison<'a> {
         (ranks.len() > 1).then_some(Self { periods, ranks, steps, rows, length })
     }
 
-    fn values(&self, value: impl Fn(usize, &Period) -> Option<f32>) -> Values {
-        let cell = |(column, period): (usize, &Option<&Period>)| {
-            period.and_then(|period| value(column, period)).map_or(f64::NAN, f64::from)
+    /// `value` is told the row and the column.
+    fn values(&self, value: impl Fn((usize, usize), &Period) -> Option<f32>) -> Values {
+        let cell = |row: usize, column: usize| {
+            self.rows[row][column].and_then(|period| value((row, column), period))
         };
-        self.rows.iter().map(|row| row.iter().enumerate().map(cell).collect()).collect()
+        let row = |row: usize| {
+            (0..self.steps.len()).map(|column| cell(row, column).map_or(f64::NAN, f64::from)).collect()
+        };
+        (0..self.rows.len()).map(row).collect()
     }
 
     fn rules(&self, floor: f64) -> Rules {
@@ -154,10 +160,19 @@ impl<'a> Comparison<'a> {
         let whole: Vec<_> = (0..self.steps.len())
             .map(|column| quantile(counts(column).map(|count| -count), 0.25).map_or(0.0, |count| -count))
             .collect();
+        // A rank that nearly always has fewer is in fewer groups, and has lost nothing.
+        let habit = |row: &Vec<Option<&Period>>| {
+            let counts = || row.iter().flatten().map(|period| period.operations);
+            mode(counts()).filter(|&usual| {
+                10 * counts().filter(|&count| count == usual).count() >= 9 * counts().count()
+            })
+        };
+        let habits: Vec<_> = self.rows.iter().map(habit).collect();
+        let is_whole = |(row, column): (usize, usize), period: &Period| {
+            f64::from(period.operations) >= whole[column] || habits[row] == Some(period.operations)
+        };
         let excess_in = |part: &dyn Fn(&Period) -> f32| {
-            let values = self.values(|column, period| {
-                (f64::from(period.operations) >= whole[column]).then(|| part(period))
-            });
+            let values = self.values(|place, period| is_whole(place, period).then(|| part(period)));
             combine(&values, &of_the_others(&values), |own, usual| own - usual)
         };
         // A faster device idles more under the same host, and lost kernels leave idle time too.
@@ -168,6 +183,8 @@ impl<'a> Comparison<'a> {
         } else {
             self.rules_on_cores()
         };
+        let rules =
+            Rules { min_steps: rules.min_steps.max(8usize.saturating_sub(self.ranks.len() + 1)), ..rules };
         let found = outliers::find(&excess, &rules);
         if found.is_empty() {
             return Vec::new();
@@ -211,6 +228,14 @@ fn holds_up_the_job(
             >= (suspect.excess * suspect.slow_share / 4.0)
                 .max(MIN_COST * suspect.step_length * suspect.slow_share);
     }
+    // What it waited for may be among the ranks that have no rows.
+    let is_unseen =
+        |operation: &Operation| operation.peer.get().is_some_and(|peer| study.job.index_of(peer).is_none());
+    let is_alone = study.equals.classes[study.equals.class_of[suspect.rank]].len() == 1;
+    if is_alone || (suspect.cause == "host" && study.job.ranks[suspect.rank].operations.iter().any(is_unseen))
+    {
+        return false;
+    }
     let own_time = |rank: usize| {
         let in_stretch = periods.ranks[rank].iter().filter(|period| suspect.steps.contains(&period.step));
         crate::stats::mean(in_stretch.map(|period| f64::from(period.length - period.waiting))).unwrap_or(0.0)
@@ -246,9 +271,23 @@ pub fn find(study: &Study<'_>, what_if: Option<&WhatIf>) -> Vec<Suspect> {
     for periods in [&study.periods, &study.summarised] {
         let (mut devices, mut hosts) = (Vec::new(), Vec::new());
         for comparison in study.equals.classes.iter().filter_map(|class| Comparison::of(periods, class)) {
-            devices.extend(comparison.slow_devices());
-            hosts.extend(comparison.slow_hosts());
+            // So many slow ranks that they may be one heavier stage accuse nobody.
+            let is_no_stage = |found: &Vec<Suspect>| {
+                study.equals.doubtful_stage_size.is_none_or(|size| !found.len().is_multiple_of(size))
+            };
+            devices.extend(Some(comparison.slow_devices()).filter(is_no_stage).into_iter().flatten());
+            hosts.extend(Some(comparison.slow_hosts()).filter(is_no_stage).into_iter().flatten());
         }
+        // Stages differ in compute, but with a device none should idle much more than the others.
+        let alone: Vec<_> =
+            study.equals.classes.iter().filter(|class| class.len() == 1).map(|class| class[0]).collect();
+        let across_stages = Comparison::of(periods, &alone)
+            .filter(|_| periods.has_compute())
+            .into_iter()
+            .flat_map(|comparison| comparison.slow_hosts());
+        hosts.extend(
+            across_stages.filter(|suspect| suspect.excess >= MIN_EXCESS_ACROSS_STAGES * suspect.step_length),
+        );
         spare_whole_pipelines(study, &mut devices);
         hosts.sort_by(|one, other| other.excess.total_cmp(&one.excess));
         let mut replays = (0..MAX_REPLAYED).map(|_| what_if);

@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::stuck::Stuck;
 use crate::job::{Job, Operation, Pattern, Rank};
 
+/// A dump with fewer entries has most likely lost none to its ring.
+const SHORT_HISTORY: usize = 100;
+
 /// These hold indexes of ranks, except for `missing`.
 #[derive(Default)]
 pub struct Roots {
@@ -12,6 +15,8 @@ pub struct Roots {
     pub absent: BTreeSet<usize>,
     /// Still in an operation that their peers have finished.
     pub left_behind: BTreeSet<usize>,
+    /// They enqueued an operation that their devices never began, while their peers' did.
+    pub unstarted: BTreeSet<usize>,
     /// Ranks that are waited for and have no rows.
     pub missing: BTreeSet<i32>,
     /// In an operation that all its members have reached.
@@ -114,8 +119,37 @@ impl<'a> Graph<'a> {
         }
     }
 
-    fn has_passed(&self, rank: usize, meeting: Meeting) -> bool {
-        let Meeting::Collective { comm, seq } = meeting else { return false };
+    /// Sends and receives have no number that pairs them, so they are counted, where both ranks' rows
+    /// begin at the start of the job.
+    fn has_finished_more(&self, rank: usize, meeting: Meeting, than: usize) -> bool {
+        let finished = |rank: &Rank| {
+            let is_whole = rank.operations.len() < SHORT_HISTORY
+                && rank.operations.iter().find_map(|first| first.seq.get()).is_none_or(|seq| seq <= 1);
+            let own = rank
+                .operations
+                .iter()
+                .filter(|operation| !operation.is_open && self::meeting(rank, operation) == Some(meeting));
+            is_whole.then(|| own.count())
+        };
+        finished(&self.job.ranks[rank])
+            .zip(finished(&self.job.ranks[than]))
+            .is_some_and(|(own, other)| own > other)
+    }
+
+    /// Takes out the collectives that all their members have begun.
+    fn look_past_those_reached(&mut self) {
+        let mut begun = BTreeMap::<Meeting, BTreeSet<usize>>::new();
+        for (rank, open) in self.open.iter().enumerate() {
+            open.iter().for_each(|&(meeting, _)| _ = begun.entry(meeting).or_default().insert(rank));
+        }
+        begun.retain(|&meeting, ranks| ranks.len() >= self.members(meeting).len());
+        self.open.iter_mut().for_each(|open| open.retain(|(meeting, _)| !begun.contains_key(meeting)));
+    }
+
+    fn has_passed(&self, rank: usize, meeting: Meeting, waiting: usize) -> bool {
+        let Meeting::Collective { comm, seq } = meeting else {
+            return self.has_finished_more(rank, meeting, waiting);
+        };
         let is_open = self.open[rank].iter().any(|open| open.0 == meeting);
         !is_open && self.passed.get(&comm).and_then(|ranks| ranks.get(&rank)).is_some_and(|&past| past >= seq)
     }
@@ -123,7 +157,23 @@ impl<'a> Graph<'a> {
 
 /// `None` if no blocked operation names its group.
 pub fn roots(job: &Job, stuck: &[Option<Stuck>]) -> Option<Roots> {
-    let (graph, mut roots) = (Graph::of(job, stuck), Roots::default());
+    let mut graph = Graph::of(job, stuck);
+    let roots = roots_of(&graph, |rank| stuck[rank].is_none())?;
+    if !(roots.absent.is_empty()
+        && roots.left_behind.is_empty()
+        && roots.missing.is_empty()
+        && roots.out_of_order.is_empty())
+    {
+        return Some(roots);
+    }
+    // An operation that was only enqueued may hide the one that a rank never began.
+    graph.look_past_those_reached();
+    let absent = roots_of(&graph, |rank| graph.open[rank].is_empty()).unwrap_or_default().absent;
+    Some(Roots { absent, ..roots })
+}
+
+fn roots_of(graph: &Graph<'_>, is_free: impl Fn(usize) -> bool) -> Option<Roots> {
+    let (job, mut roots) = (graph.job, Roots::default());
     let heads: Vec<_> = (0..job.ranks.len()).map(|rank| graph.head(rank)).collect();
     let mut waiting = BTreeMap::<Meeting, (Vec<usize>, Pattern)>::new();
     for (rank, &(meeting, pattern)) in
@@ -138,15 +188,25 @@ pub fn roots(job: &Job, stuck: &[Option<Stuck>]) -> Option<Roots> {
             .iter()
             .filter_map(|&rank| job.index_of(rank))
             .filter(others)
-            .partition(|&rank| graph.has_passed(rank, meeting));
+            .partition(|&rank| graph.has_passed(rank, meeting, ranks[0]));
         let missing: Vec<_> = members.into_iter().filter(|&rank| job.index_of(rank).is_none()).collect();
         // If anyone finished one of these, everyone had begun it.
         if (*pattern == Pattern::Together && !passed.is_empty()) || (late.is_empty() && missing.is_empty()) {
+            let has_started = |rank: &usize| {
+                job.ranks[*rank]
+                    .operations
+                    .iter()
+                    .any(|one| one.has_started && self::meeting(&job.ranks[*rank], one) == Some(meeting))
+            };
+            let (started, unstarted): (Vec<usize>, Vec<_>) = ranks.iter().partition(|rank| has_started(rank));
+            roots
+                .unstarted
+                .extend(unstarted.iter().filter(|_| passed.is_empty() && started.len() >= unstarted.len()));
             let is_behind = passed.len() >= ranks.len();
             if is_behind { &mut roots.left_behind } else { &mut roots.inside }.extend(ranks);
             continue;
         }
-        roots.absent.extend(late.iter().filter(|&&rank| stuck[rank].is_none()));
+        roots.absent.extend(late.iter().filter(|&&rank| is_free(rank)));
         let onward: BTreeSet<_> = late.iter().filter_map(|&rank| Some(heads[rank]?.0)).collect();
         if missing.is_empty() && late.iter().all(|&rank| heads[rank].is_some()) {
             waits_for.insert(meeting, onward);

@@ -100,7 +100,7 @@ async fn load_kernels(source: &Source<'_>, job: &mut Job, names: &mut Names, par
             let shape = *known
                 .entry((name, [row.grid_x, row.grid_y, row.grid_z].map(|size| size.unwrap_or(0))))
                 .or_insert_with(|| {
-                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0 });
+                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0, estimate_ns: None });
                     shapes.len() - 1
                 });
             shapes[shape].count += 1;
@@ -122,7 +122,27 @@ async fn load_kernels(source: &Source<'_>, job: &mut Job, names: &mut Names, par
             }
         }
     )?;
+    let blocks = known.into_iter().map(|((_, grid), shape)| (shape, grid.map(f64::from).iter().product()));
+    estimate_rare_shapes(
+        shapes,
+        blocks.collect(),
+        ranks.iter().map(|rank| rank.steps.len()).max().unwrap_or(0),
+    );
     Ok(())
+}
+
+/// With sizes that change from step to step, a slow rank's own runs would be most of a grid's mean.
+fn estimate_rare_shapes(shapes: &mut [Shape], mut blocks: Vec<(usize, f64)>, steps: usize) {
+    blocks.retain(|&(shape, blocks)| blocks > 0.0 && shapes[shape].count < steps as i64);
+    let mut totals = HashMap::<Name, (f64, f64)>::default();
+    for &(shape, blocks) in &blocks {
+        let total = totals.entry(shapes[shape].name).or_default();
+        *total = (total.0 + shapes[shape].total_ns as f64, total.1 + blocks * shapes[shape].count as f64);
+    }
+    for (shape, blocks) in blocks {
+        shapes[shape].estimate_ns =
+            totals.get(&shapes[shape].name).map(|(total_ns, all_blocks)| blocks * total_ns / all_blocks);
+    }
 }
 
 fn doing_in_call(name: &str) -> Doing {

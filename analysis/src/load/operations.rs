@@ -26,6 +26,7 @@ pub(super) fn bare(start_ns: i64, op: Name, pattern: Pattern) -> Operation {
         pattern,
         on_device: false,
         is_open: false,
+        has_started: false,
     }
 }
 
@@ -151,9 +152,8 @@ pub(super) async fn load(
                 })
             });
             let is_open = row.flags & flags::UNFINISHED != 0 && rank.end != End::Trace;
-            if is_open && rank.code.is_none() {
-                rank.code = attributes(row.attrs)["code"].as_str().map(Into::into);
-            }
+            let attributes = attributes(row.attrs.filter(|_| is_open));
+            rank.code = rank.code.take().or(attributes["code"].as_str().map(Into::into));
             rank.operations.push(Operation {
                 duration_ns: Known::new(span.and(row.duration_ns)),
                 seq: Known::new(row.seq),
@@ -164,6 +164,7 @@ pub(super) async fn load(
                 step: step_number(row.step),
                 on_device,
                 is_open,
+                has_started: attributes["started"] == true,
                 ..bare(start_ns, names.in_batch(row.op), Pattern::of(row.op))
             });
         }

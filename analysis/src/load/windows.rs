@@ -64,7 +64,7 @@ pub(super) async fn load(
                 let (name, count) = (names.in_batch(row.name), row.count.unwrap_or(0).clamp(0, 1 << 40));
                 let shape = *known.entry(name).or_insert_with(|| {
                     let is_compute = classify::kernel_category(row.name) == Category::Compute;
-                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0 });
+                    shapes.push(Shape { name, is_compute, count: 0, total_ns: 0, estimate_ns: None });
                     shapes.len() - 1
                 });
                 shapes[shape].count += count;
