@@ -1,4 +1,4 @@
-"""Measures the agent and the aggregator against their goals. Run it through scripts/bench."""
+"""Measures the agent, the aggregator and the answers against their goals. Run it through scripts/bench."""
 
 import json
 import os
@@ -11,31 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import answers
 import duckdb
+from figure import BUILD, ROOT, Figure
 
-ROOT = Path(__file__).parent.parent
-BUILD = ROOT / "target" / "release"
 COST_ROUNDS = 200
 SUSTAIN_MS = 20_000
 START_UPS = 500
-
-
-@dataclass
-class Figure:
-    name: str
-    value: float
-    unit: str
-    at_most: float = float("inf")
-    at_least: float = float("-inf")
-
-    def is_met(self) -> bool:
-        return self.at_least <= self.value <= self.at_most
-
-    def __str__(self) -> str:
-        limits = [("at most", self.at_most), ("at least", self.at_least)]
-        goal = "".join(f"{word} {limit:g}: " for word, limit in limits if abs(limit) != float("inf"))
-        verdict = goal and goal + ("met" if self.is_met() else "MISSED")
-        return f"{self.name:52}{self.value:9.2f} {self.unit:10}{verdict}"
 
 
 @dataclass
@@ -120,7 +102,7 @@ def main() -> int:
         [headers] = ROOT.glob(".venv/apart/cuda13.5/lib/*/site-packages/nvidia/cu13/include")
         source, program = str(ROOT / "benches" / "spans.c"), str(folder / "spans")
         subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", f"-I{headers}", source, "-o", program, "-ldl"], check=True)
-        for benchmark in (span_cost, sustained_rate, idle_process, ingest):
+        for benchmark in (span_cost, sustained_rate, idle_process, ingest, *answers.BENCHMARKS):
             for figure in benchmark(folder):
                 print(figure, flush=True)
                 all_met &= figure.is_met()
