@@ -97,7 +97,8 @@ def test_run_folds_many_ranks_and_shows_the_one_that_failed(site, script):
     lines = site.run("sh", "-c", launch).stderr.splitlines()
     assert "20 of 21 ranks" in lines[0]
     assert [line.split()[0] for line in lines if line.endswith("exit 1")] == ["18"]
-    assert lines[-3].startswith("  and 4 more")
+    assert any(line.startswith("  and 4 more") for line in lines)
+    assert lines[-1].startswith("gputrace: verdict: Rank 18")
 
 
 @pytest.mark.parametrize("path", ["it's [a] *store* é %41 #1", "name=trial/job=5/store"])

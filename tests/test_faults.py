@@ -12,14 +12,15 @@ from harness import GPUTRACE, PROGRAMS, agent, eventually, faults, finish, stop
 
 RANKS = 4
 TORCHRUN = [Path(sys.executable).parent / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
-JOB = [*TORCHRUN, "--nproc-per-node", RANKS, PROGRAMS / "faults.py"]
+LAUNCHED = [*TORCHRUN, "--nproc-per-node", RANKS, PROGRAMS / "faults.py"]
+JOB = [sys.executable, PROGRAMS / "faults.py"]
 FOREVER = 10**6
 
 
 @contextlib.contextmanager
-def running(site, fault, **env):
+def running(site, fault, job=JOB, **env):
     """The job, once its fault is in effect. torchrun's workers leave its process group, so they are ended by pid."""
-    run = site.start(GPUTRACE, "run", "--store", site.store, "--", *JOB, fault, FOREVER, env=env)
+    run = site.start(GPUTRACE, "run", "--store", site.store, "--", *job, fault, FOREVER, env=env)
     assert run.stdout.readline() == "ready\n", run.communicate()
     ranks = "SELECT pid FROM processes WHERE rank IS NOT NULL ORDER BY rank"
     eventually(lambda: len(site.query(ranks)) == RANKS)
@@ -71,14 +72,21 @@ def test_a_hung_job_is_diagnosed_while_it_hangs_and_after_it_is_killed(site, fau
 
 def test_ranks_that_time_out_are_not_blamed_for_dying_first(site):
     # Long enough for all ranks to start, since it holds for that too.
-    with running(site, "sleeps", TIMEOUT="20") as run:
+    with running(site, "sleeps", TIMEOUT="12") as run:
         finish(run, status=1)
     assert faults(site.report()) == {"hang": [2]}
 
 
-@pytest.mark.parametrize(("fault", "how"), [("SIGKILL", "killed by SIGKILL"), ("raises", "exited with status 1")])
-def test_the_rank_that_died_first_is_named(site, fault, how):
-    site.run(*JOB, fault, FOREVER, status=1)
+@pytest.mark.parametrize(
+    ("job", "fault", "how"),
+    [
+        (LAUNCHED, "SIGKILL", "killed by SIGKILL"),
+        (JOB, "SIGSEGV", "killed by SIGSEGV"),
+        (JOB, "raises", "exited with status 1"),
+    ],
+)
+def test_the_rank_that_died_first_is_named(site, job, fault, how):
+    site.run(*job, fault, FOREVER, status=1)
     report = site.report()
     assert faults(report) == {"crash": [2]}
     assert how in report["verdict"]
@@ -97,7 +105,7 @@ def test_a_killed_rank_is_named_though_nobody_saw_how_it_died(site):
 
 
 def test_a_healthy_job_on_a_busy_machine_and_its_clean_sigterm_accuse_no_one(site):
-    with running(site, "none") as run:
+    with running(site, "none", LAUNCHED) as run:
         for _ in range(os.cpu_count()):
             site.start("sh", "-c", "while :; do :; done")
         eventually(lambda: site.value("SELECT count(*) FROM steps") > 200 * RANKS, seconds=120)

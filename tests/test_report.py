@@ -289,3 +289,16 @@ def test_diff_of_jobs_ranks_and_steps(site):
         ("steps=90-", "no marked step"),
     ]:
         assert cause in site.gputrace("diff", site.store, "monday", side, status=1).stderr
+
+
+def test_a_rank_that_the_scheduler_slights_for_a_while_is_no_straggler(site):
+    def on_cores(rank, step, events):
+        events[-2:] = [event("user_annotation", "gloo:all_reduce", events[-1]["ts"], events[-1]["dur"])]
+
+    for job, delay_us, expected in [("slighted", 7000, {}), ("slow", 30_000, {"straggler": [0]})]:
+
+        def own_us(rank, step, delay_us=delay_us):
+            return even(rank, step) + delay_us * (rank == 0 and 60 <= step < 85)
+
+        site.load(data_parallel(site.folder / job, own_us, steps=100, change=on_cores))
+        assert faults(site.report()) == expected

@@ -17,6 +17,7 @@ const MIN_SPIKES: usize = 5;
 pub struct Rules {
     /// The smallest excess that matters.
     pub floor: f64,
+    pub floor_in_a_stretch: f64,
     /// What the slow steps must add up to, if they are not all of them or the latest.
     pub floor_in_all: f64,
     pub floor_of_a_spike: f64,
@@ -82,15 +83,18 @@ impl Judge<'_> {
         let known = |columns: Range<usize>| columns.filter(|&at| !excess[at].is_nan()).count();
         let (count, typical) = (known(columns.clone()), median(excess[columns.clone()].iter().copied())?);
         let slow: Vec<_> = columns.clone().filter(|&at| excess[at] > typical / 3.0).collect();
-        let (min_count, standard_errors) = match 5 * count >= 4 * known(0..excess.len()) {
-            true => (self.rules.min_steps, MIN_STANDARD_ERRORS),
-            false => (self.rules.min_stretch, MIN_STANDARD_ERRORS_IN_A_STRETCH),
+        let (min_count, standard_errors, floor) = match 5 * count >= 4 * known(0..excess.len()) {
+            true => (self.rules.min_steps, MIN_STANDARD_ERRORS, self.floor),
+            false => (
+                self.rules.min_stretch,
+                MIN_STANDARD_ERRORS_IN_A_STRETCH,
+                self.floor.max(self.rules.floor_in_a_stretch),
+            ),
         };
         let matters =
             known(columns.end..excess.len()) <= 1 || typical * count as f64 >= self.rules.floor_in_all;
-        let bar = self
-            .floor
-            .max(standard_errors * self.noise / (count.min(self.rules.max_independent) as f64).sqrt());
+        let bar =
+            floor.max(standard_errors * self.noise / (count.min(self.rules.max_independent) as f64).sqrt());
         (count >= min_count && typical >= bar && matters && slow.len() as f64 >= MIN_SHARE * count as f64)
             .then_some(Excess { row, columns, typical, slow, is_intermittent: false })
     }

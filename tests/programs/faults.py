@@ -1,4 +1,7 @@
-"""DDP over Gloo, with the fault that its arguments name put into rank 2. It prints `ready` once that is in effect."""
+"""DDP over Gloo, with the fault that its arguments name put into rank 2. It prints `ready` once that is in effect.
+
+With no launcher it forks four ranks, which saves them importing PyTorch, and stops them all when one fails.
+"""
 
 import datetime
 import os
@@ -7,6 +10,7 @@ import sys
 import time
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -25,7 +29,26 @@ class Samples(Dataset):
         return torch.randn(64, 128)
 
 
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", "600"))))
+def fork_ranks():
+    """Returns only in a rank."""
+    children = set()
+    for rank in range(4):
+        if not (child := os.fork()):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4")
+            return {"init_method": f"file://{os.getcwd()}/meeting", "rank": rank, "world_size": 4}
+        children.add(child)
+    failed = False
+    while children:
+        child, status = os.wait()
+        children.remove(child)
+        failed |= status != 0
+        for other in children if failed else []:
+            os.kill(other, signal.SIGTERM)
+    os._exit(failed)
+
+
+meeting = {} if "RANK" in os.environ else fork_ranks()
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", "600"))), **meeting)
 is_victim = dist.get_rank() == 2
 middle = nn.BatchNorm1d(256) if fault == "slow_batch_norm" else nn.ReLU()
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(128, 256), middle, nn.Linear(256, 1)))

@@ -23,7 +23,11 @@ const SIGNALS: [(i32, &str); 9] = [
     (11, "SIGSEGV"),
     (15, "SIGTERM"),
 ];
+/// SIGILL, SIGBUS, SIGFPE, SIGKILL and SIGSEGV. Gloo aborts when a peer goes, so SIGABRT is not among them.
+const OUTRIGHT: [i32; 5] = [4, 7, 8, SIGKILL, 11];
 const TOGETHER_NS: i64 = 1_000_000_000;
+/// A rank notes that it is alive every 15 ms, and less often on a busy host.
+const BLUR_NS: i64 = 50_000_000;
 
 fn was_asked_to_stop(rank: &Rank) -> bool {
     match rank.end {
@@ -85,60 +89,82 @@ fn progress(rank: &Rank) -> (Option<i32>, usize) {
     (last.map(|step| step.number), later.count())
 }
 
+/// The failure that had got least far, and what else is needed to tell who ended before it.
+struct FirstFailure<'a> {
+    study: &'a Study<'a>,
+    rank: usize,
+    /// Of all failures, the earliest.
+    stopped_ns: i64,
+}
+
+impl<'a> FirstFailure<'a> {
+    fn of(study: &'a Study<'a>) -> Option<Self> {
+        let ranks = &study.job.ranks;
+        let failed = || (0..ranks.len()).filter(|&index| has_failed(&ranks[index]));
+        // Stages differ in how many operations they have, so only equals' progress can be compared.
+        let got_to = |index: usize| (study.equals.classes.len() == 1).then(|| progress(&ranks[index]));
+        let rank = failed().min_by_key(|&index| (got_to(index), stopped_ns(study, index)))?;
+        Some(Self { study, rank, stopped_ns: failed().map(|index| stopped_ns(study, index)).min()? })
+    }
+
+    fn is_behind(&self, index: usize) -> bool {
+        progress(&self.study.job.ranks[index]) < progress(&self.study.job.ranks[self.rank])
+    }
+
+    fn comes_after(&self, index: usize) -> bool {
+        // A peer's end never kills a rank like this, so it must be plainly earlier to count.
+        let is_outright =
+            matches!(self.study.job.ranks[self.rank].end, End::Signal(signal) if OUTRIGHT.contains(&signal));
+        let margin_ns = if is_outright { -BLUR_NS } else { BLUR_NS * i64::from(self.is_behind(index)) };
+        stopped_ns(self.study, index) < self.stopped_ns + margin_ns
+    }
+
+    /// Its last event was an operation, or its operations are not seen.
+    fn may_be_a_peers_doing(&self) -> bool {
+        let rank = &self.study.job.ranks[self.rank];
+        let last_ns = rank
+            .operations
+            .iter()
+            .rev()
+            .take(8)
+            .map(|last| last.span().map_or(i64::MAX, |span| span.1))
+            .max();
+        last_ns
+            .zip(rank.pulse.as_ref().and_then(|pulse| pulse.progress_ns))
+            .is_none_or(|(last_ns, progress_ns)| last_ns.saturating_add(BLUR_NS) >= progress_ns)
+    }
+}
+
 fn first_to_die(study: &Study<'_>) -> Option<Vec<usize>> {
-    let (ranks, stopped) = (&study.job.ranks, |index: &usize| stopped_ns(study, *index));
+    let (ranks, failure) = (&study.job.ranks, FirstFailure::of(study)?);
     let all = |test: &dyn Fn(&Rank) -> bool| -> Vec<_> {
         (0..ranks.len()).filter(|&index| test(&ranks[index])).collect()
     };
-    let failed = all(&has_failed);
-    let first_failed =
-        failed.iter().copied().min_by_key(|index| (progress(&ranks[*index]), stopped(index)))?;
-    let (first_failure_ns, ended_ns) =
-        (failed.iter().map(stopped).min()?, study.clocks.aligned(first_failed, ranks[first_failed].alive_ns));
-    // Liveness is noted every 15 ms, so one that was killed for a failure may seem to come just before its end.
-    let before_failure = |index: &usize| {
-        stopped(index) < first_failure_ns
-            || (progress(&ranks[*index]) < progress(&ranks[first_failed])
-                && stopped(index) < ended_ns
-                && stopped(index) < first_failure_ns + 50_000_000)
-    };
-    let stopped_by_others = all(&|rank| rank.end == End::Lost || was_asked_to_stop(rank));
-    let (early, late): (Vec<usize>, Vec<_>) =
-        stopped_by_others.iter().partition(|index| before_failure(index));
-    let killed = all(&|rank| rank.end == End::Signal(SIGKILL));
-    let together = |group: &[usize], first_ns: i64| {
-        group.iter().copied().filter(|index| stopped(index) < first_ns + TOGETHER_NS).collect::<Vec<_>>()
-    };
-
+    let killed = all(&|rank| matches!(rank.end, End::Signal(signal) if OUTRIGHT.contains(&signal)));
+    // An end with no goodbye may be an ordinary `_exit`.
+    let stopped =
+        all(&|rank| was_asked_to_stop(rank) || (rank.end == End::Lost && failure.may_be_a_peers_doing()));
+    let (early, late): (Vec<usize>, Vec<_>) = stopped.iter().partition(|&&index| failure.comes_after(index));
     if !early.is_empty() {
         // Ranks that are all told to stop fail on each other as they go, and a launcher kills the slow ones.
-        let is_shutdown = 2 * early.len() > ranks.len()
-            || early
-                .iter()
-                .any(|&index| was_asked_to_stop(&ranks[index]) && !(late.is_empty() && killed.is_empty()));
-        return (!is_shutdown).then_some(early);
+        let others_were_too = early.iter().any(|&index| was_asked_to_stop(&ranks[index]))
+            && !(late.is_empty() && killed.is_empty());
+        return (2 * early.len() <= ranks.len() && !others_were_too).then_some(early);
     }
-    // No rank kills another outright, so these were not made to fail by a peer.
-    if let Some(first_ns) =
-        killed.iter().map(stopped).min().filter(|&first_ns| first_ns < first_failure_ns + TOGETHER_NS)
-    {
-        let first = together(&killed, first_ns);
-        return (first.len() < ranks.len() || ranks.len() == 1).then_some(first);
+    let first_killed_ns = killed.iter().map(|&index| stopped_ns(study, index)).min();
+    if let Some(first_ns) = first_killed_ns.filter(|&first_ns| first_ns < failure.stopped_ns + TOGETHER_NS) {
+        let first: Vec<_> =
+            killed.into_iter().filter(|&index| stopped_ns(study, index) < first_ns + TOGETHER_NS).collect();
+        let is_cancelled = first.len() > 1
+            && ranks.iter().all(|rank| rank.end == End::Signal(SIGKILL))
+            && first.len() == ranks.len();
+        return (!is_cancelled).then_some(first);
     }
-    let left =
-        |index: &usize| before_failure(index) && progress(&ranks[*index]) < progress(&ranks[first_failed]);
-    let leavers: Vec<_> = all(&|rank| rank.end == End::Exit(0)).into_iter().filter(left).collect();
-    let failed_in_an_operation =
-        ranks[first_failed].operations.last().and_then(|last| last.span()).map(|span| span.1)
-            >= ranks[first_failed].pulse.as_ref().and_then(|pulse| pulse.progress_ns);
-    if !leavers.is_empty() && failed_in_an_operation && study.equals.classes.len() == 1 {
-        return Some(leavers);
-    }
-    Some(vec![if study.equals.classes.len() == 1 {
-        first_failed
-    } else {
-        failed.into_iter().min_by_key(stopped)?
-    }])
+    let mut leavers = all(&|rank| {
+        rank.end == End::Exit(0) && study.equals.classes.len() == 1 && failure.may_be_a_peers_doing()
+    });
+    leavers.retain(|&index| failure.comes_after(index) && failure.is_behind(index));
+    Some(if leavers.is_empty() { vec![failure.rank] } else { leavers })
 }
 
 pub fn find(study: &Study<'_>) -> Option<Finding> {

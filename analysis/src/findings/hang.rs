@@ -82,6 +82,25 @@ impl Hang<'_> {
     /// All ranks are taken to be one group.
     fn roots_without_groups(&self) -> Roots {
         let (job, mut roots, mut long_unheard) = (self.study.job, Roots::default(), BTreeSet::new());
+        // If the wait ended as somebody arrived, it was only long.
+        let ended_it = |(index, rank): (usize, &Rank)| {
+            let mut starts = rank
+                .operations
+                .iter()
+                .rev()
+                .take(64)
+                .map(|operation| self.study.clocks.aligned(index, operation.start_ns));
+            self.stuck[index].is_none()
+                && starts.any(|start_ns| {
+                    self.until_ns
+                        .is_some_and(|until_ns| (until_ns - ARRIVING_NS..until_ns).contains(&start_ns))
+                })
+        };
+        if self.stuck.iter().flatten().all(|stuck| stuck.gave_up || !stuck.is_long)
+            && job.ranks.iter().enumerate().any(ended_it)
+        {
+            return roots;
+        }
         for (index, rank) in job.ranks.iter().enumerate() {
             let is_long = self.stuck[index].as_ref().is_some_and(|stuck| stuck.is_long);
             let last_began_ns =

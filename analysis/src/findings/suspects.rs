@@ -17,7 +17,7 @@ const MIN_COST: f64 = 0.015;
 const MIN_HOST_EXCESS: f64 = 0.05;
 /// Ranks with no device share cores, and the scheduler favours some for a while.
 const MIN_EXCESS_ON_CORES: f64 = 0.10;
-const MIN_EXCESS_ON_CORES_NS: f64 = 5e6;
+const MIN_EXCESS_ON_CORES_NS: f64 = 10e6;
 const MIN_EXCESS_ACROSS_STAGES: f64 = 0.15;
 const MAX_REPLAYED: usize = 12;
 
@@ -78,6 +78,7 @@ impl<'a> Comparison<'a> {
     fn rules(&self, floor: f64) -> Rules {
         Rules {
             floor,
+            floor_in_a_stretch: floor,
             floor_in_all: 0.01 * self.length * self.steps.len() as f64,
             floor_of_a_spike: (2.0 * floor).max(0.2 * self.length),
             max_chance_of_spikes: 1e-3,
@@ -91,6 +92,7 @@ impl<'a> Comparison<'a> {
     fn rules_on_cores(&self) -> Rules {
         let rules = self.rules((MIN_EXCESS_ON_CORES * self.length).max(MIN_EXCESS_ON_CORES_NS));
         Rules {
+            floor_in_a_stretch: 2.0 * rules.floor,
             max_chance_of_spikes: 1e-5,
             min_steps: 4,
             min_stretch: rules.min_stretch * 3 / 2,
