@@ -63,9 +63,13 @@ pub(crate) fn invite(manifest: &Manifest) {
     }
 }
 
+/// The link of this process's pid, unless a later holder of the pid has taken it.
+fn own_link(manifest: &Manifest) -> Option<PathBuf> {
+    link_path(manifest.pid).filter(|link| fs::read_link(link).is_ok_and(|spool| spool == manifest.spool))
+}
+
 pub(crate) fn withdraw(manifest: &Manifest) {
-    let is_own = |link: &PathBuf| fs::read_link(link).is_ok_and(|spool| spool == manifest.spool);
-    link_path(manifest.pid).filter(is_own).map(fs::remove_file);
+    own_link(manifest).map(fs::remove_file);
 }
 
 pub(crate) fn remove_dangling_links(folder: &Path) {
@@ -106,7 +110,7 @@ pub fn note_child(pid: i32, status: i32) {
 /// Until its parent reaps it, the kernel still shows the status.
 fn status_before_reaping(manifest: &Manifest) -> Option<i32> {
     // A pid means this process only where its link still does.
-    link_path(manifest.pid).filter(|link| fs::read_link(link).is_ok_and(|spool| spool == manifest.spool))?;
+    own_link(manifest)?;
     let stat = fs::read(format!("/proc/{}/stat", manifest.pid)).ok()?;
     let fields: Vec<_> =
         str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?.split_ascii_whitespace().collect();
