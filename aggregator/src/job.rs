@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use gputrace_proto::{Ack, Order};
-use gputrace_schema::JobName;
-use gputrace_store::{Committed, EncodedFile, JobLog, encode_received};
+use gputrace_schema::ipc::Received;
+use gputrace_schema::{JobName, Table};
+use gputrace_store::{Committed, EncodedFile, JobLog, Part, encode_received};
 use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::delivery::Delivery;
@@ -139,6 +141,28 @@ async fn gather(
     gathered
 }
 
+fn count(parts: &[Part<Received>]) -> usize {
+    parts.iter().map(|part| part.rows.count()).sum()
+}
+
+/// The largest table has a thread to itself, since a job's next commit waits for this one.
+async fn encode(
+    tables: impl IntoIterator<Item = (Table, Vec<Part<Received>>)>,
+) -> Result<Vec<EncodedFile>, String> {
+    let mut others = Vec::from_iter(tables);
+    others.sort_by_cached_key(|(_, parts)| count(parts));
+    let (largest, mut files) = (Vec::from_iter(others.pop()), Vec::new());
+    let tasks = [largest, others].map(|tables| {
+        spawn_blocking(|| {
+            Vec::from_iter(tables.into_iter().map(|(table, parts)| encode_received(table, parts)))
+        })
+    });
+    for task in tasks {
+        files.extend(task.await.map_err(|error| error.to_string())?);
+    }
+    files.into_iter().collect::<Result<_, _>>().map_err(|error| error.to_string())
+}
+
 /// Gives each delivery's orders.
 async fn commit(
     log: &mut JobLog,
@@ -148,7 +172,7 @@ async fn commit(
     let began = Instant::now();
     loop {
         let ledger = log.catch_up().await.map_err(|error| error.to_string())?;
-        let now_ns = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+        let now_ns = gputrace_store::now_ns();
         let plan = plan(ledger, gathered.iter().map(|waiting| &waiting.delivery), now_ns);
         let (mut book, mut by_attempt) = (ledger.orders.clone(), BTreeMap::new());
         book.append(plan.changes.orders.clone());
@@ -162,12 +186,8 @@ async fn commit(
         if plan.changes.progress.is_empty() {
             return Ok(orders);
         }
-        let rows: usize = plan.parts.values().flatten().map(|part| part.rows.count()).sum();
-        let encode_all =
-            move || plan.parts.into_iter().map(|(table, parts)| encode_received(table, parts)).collect();
-        let files: gputrace_store::Result<Vec<EncodedFile>> =
-            tokio::task::spawn_blocking(encode_all).await.map_err(|error| error.to_string())?;
-        let files = files.map_err(|error| error.to_string())?;
+        let rows: usize = plan.parts.values().map(|parts| count(parts)).sum();
+        let files = encode(plan.parts).await?;
         let bytes: usize = files.iter().map(EncodedFile::size).sum();
         if log.commit(files, plan.changes).await.map_err(|error| error.to_string())? == Committed::Yes {
             metrics.rows.inc_by(rows as u64);

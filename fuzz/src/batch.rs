@@ -8,7 +8,7 @@ pub fn check(mut bytes: &[u8]) {
     gputrace_aggregator::fuzz::store(std::iter::from_fn(|| {
         let mut request = PushRequest::decode_length_delimited(&mut bytes).ok()?;
         for frame in request.batch.iter_mut().flat_map(|batch| &mut batch.tables) {
-            frame.rows = zstd::bulk::compress(&frame.rows, -5).expect("any bytes compress").into();
+            frame.rows = ipc::compress(&frame.rows).expect("any bytes compress").into();
         }
         Some(request)
     }));

@@ -135,9 +135,9 @@ pub struct TextBuilder {
 impl TextBuilder {
     #[inline]
     pub fn set(&mut self, row: usize, text: &str) {
-        let mut key = *self.recent.guess(text) as i32;
-        if self.texts.get(key as usize).is_none_or(|guessed| **guessed != *text) {
-            key = self.key_of(text.as_bytes());
+        let guess = *self.recent.guess(text) as i32;
+        let key = self.guessed_key_of(text.as_bytes(), guess);
+        if key != guess {
             *self.recent.guess(text) = key as u32;
         }
         self.keys.set(row, key);
@@ -149,12 +149,13 @@ impl TextBuilder {
     }
 
     /// A right guess saves hashing the text.
+    #[inline]
     pub(crate) fn guessed_key_of(&mut self, text: &[u8], guess: i32) -> i32 {
         let is_right = self.texts.get(guess as usize).is_some_and(|guessed| guessed.as_bytes() == text);
         if is_right { guess } else { self.key_of(text) }
     }
 
-    fn key_of(&mut self, text: &[u8]) -> i32 {
+    pub(crate) fn key_of(&mut self, text: &[u8]) -> i32 {
         let hash = |text: &[u8]| FixedState::default().hash_one(text);
         let texts = &self.texts;
         let next = texts.len() as i32;

@@ -1,4 +1,4 @@
-//! A table's rows on the wire: one zstd frame that holds an Arrow IPC stream of one record batch.
+//! A table's rows on the wire: an Arrow IPC stream of one record batch, in one or two zstd frames.
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,8 +11,10 @@ use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::StreamWriter;
 use arrow_schema::{ArrowError, Schema};
-use zstd::bulk::Decompressor;
+use zstd::bulk::{Compressor, Decompressor};
+use zstd::zstd_safe::{find_frame_compressed_size, get_frame_content_size};
 
+use crate::small::Head;
 use crate::{SmallRows, Table, byte_split};
 
 /// With this key in its metadata, a batch's 64-bit columns are laid out as `byte_split` says.
@@ -25,6 +27,8 @@ pub const MAX_TEXT_BYTES: usize = 64 << 10;
 
 /// A dictionary lets a small batch stand for a vast amount of text, which Parquet has to hash.
 const MAX_EXPANDED_TEXT_BYTES: usize = 1 << 30;
+
+const FEW_BYTES: usize = 8 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum IpcError {
@@ -53,22 +57,42 @@ pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, IpcError> {
     let capacity = batch.get_array_memory_size() + 4096;
     let mut writer = StreamWriter::try_new(Vec::with_capacity(capacity), batch.schema_ref())?;
     writer.write(batch)?;
-    // Copied, not shrunk in place: a frame may be kept for long, and would split a large free block.
-    Ok(zstd::bulk::compress(&writer.into_inner()?, 1)?.as_slice().to_vec())
+    compress(&writer.into_inner()?)
+}
+
+/// What repeats gets a frame of its own, which a server can know by its bytes.
+pub fn compress(stream: &[u8]) -> Result<Vec<u8>, IpcError> {
+    let (head, rows) = stream.split_at(crate::small::head_bytes(stream).unwrap_or(0));
+    let mut zstd = Compressor::new(1)?;
+    let head = zstd.compress(head)?;
+    // Huffman's tables would cost the server more than these few rows do, and save little.
+    zstd.set_compression_level(if rows.len() < FEW_BYTES { -1 } else { 1 })?;
+    // Copied, not shrunk in place: frames may be kept for long, and would split a large free block.
+    Ok([head, zstd.compress(rows)?].concat())
+}
+
+/// The head's and the rows', or with only one frame, none and that.
+fn frames(bytes: &[u8]) -> (Option<&[u8]>, &[u8]) {
+    let first = find_frame_compressed_size(bytes).ok().and_then(|size| bytes.split_at_checked(size));
+    first.filter(|(_, rest)| !rest.is_empty()).map_or((None, bytes), |(head, rest)| (Some(head), rest))
+}
+
+fn stated_size(frame: &[u8]) -> Result<u64, IpcError> {
+    get_frame_content_size(frame).ok().flatten().ok_or(IpcError::NotZstd)
 }
 
 /// The memory that `decode` will need, found without decompressing.
-pub fn decoded_size(frame: &[u8]) -> Result<usize, IpcError> {
-    match zstd::zstd_safe::get_frame_content_size(frame) {
-        Ok(Some(size)) if size <= MAX_DECODED_BYTES as u64 => Ok(size as usize),
-        Ok(Some(size)) => Err(IpcError::TooLarge(size)),
-        _ => Err(IpcError::NotZstd),
+pub fn decoded_size(bytes: &[u8]) -> Result<usize, IpcError> {
+    let (head, rows) = frames(bytes);
+    match head.map_or(Ok(0), stated_size)?.saturating_add(stated_size(rows)?) {
+        size if size <= MAX_DECODED_BYTES as u64 => Ok(size as usize),
+        size => Err(IpcError::TooLarge(size)),
     }
 }
 
 /// Decodes and validates bytes that came from the network.
-pub fn decode(table: Table, frame: &[u8]) -> Result<RecordBatch, IpcError> {
-    decode_stream(table, zstd::bulk::decompress(frame, decoded_size(frame)?)?)
+pub fn decode(table: Table, bytes: &[u8]) -> Result<RecordBatch, IpcError> {
+    decode_stream(table, &mut [Buffer::from_vec(zstd::bulk::decompress(bytes, decoded_size(bytes)?)?)])
 }
 
 /// Sound rows of one table.
@@ -80,12 +104,20 @@ pub enum Received {
 
 impl Received {
     /// `decode`, for a server. It keeps state that is not safe across a fork.
-    pub fn of(table: Table, frame: &[u8]) -> Result<Self, IpcError> {
+    pub fn of(table: Table, bytes: &[u8]) -> Result<Self, IpcError> {
         thread_local!(static ZSTD: RefCell<Decompressor<'static>> = RefCell::default());
-        let size = decoded_size(frame)?;
-        match SmallRows::of(table, ZSTD.with_borrow_mut(|zstd| zstd.decompress(frame, size))?) {
+        let (Some(head), rows) = frames(bytes) else { return decode(table, bytes).map(Self::Batch) };
+        decoded_size(bytes)?;
+        let decompress = |frame: &[u8]| {
+            let size = stated_size(frame)? as usize;
+            Ok(ZSTD.with_borrow_mut(|zstd| zstd.decompress(frame, size))?)
+        };
+        let head = Head::of(table, head, decompress)?;
+        match SmallRows::of(table, &head, decompress(rows)?) {
             Ok(rows) => Ok(Self::Small(rows.into())),
-            Err(stream) => decode_stream(table, stream).map(Self::Batch),
+            Err(rows) => {
+                decode_stream(table, &mut [head.stream.clone(), Buffer::from_vec(rows)]).map(Self::Batch)
+            }
         }
     }
 
@@ -104,10 +136,9 @@ impl Received {
     }
 }
 
-fn decode_stream(table: Table, stream: Vec<u8>) -> Result<RecordBatch, IpcError> {
-    let stream = Buffer::from_vec(stream);
+fn decode_stream(table: Table, pieces: &mut [Buffer]) -> Result<RecordBatch, IpcError> {
     // Arrow checks array contents, but panics on some inconsistent offsets in the metadata.
-    let batch = catch_unwind(AssertUnwindSafe(|| only_batch(stream)))
+    let batch = catch_unwind(AssertUnwindSafe(|| only_batch(pieces)))
         .unwrap_or(Err(IpcError::Shape("its metadata contradicts its body")))?;
     check_columns(table, &batch)?;
     check_text(&batch)?;
@@ -118,12 +149,16 @@ fn decode_stream(table: Table, stream: Vec<u8>) -> Result<RecordBatch, IpcError>
     )?)
 }
 
-fn only_batch(mut stream: Buffer) -> Result<RecordBatch, IpcError> {
-    let mut decoder = StreamDecoder::new();
-    let batch = decoder.decode(&mut stream)?.ok_or(IpcError::Shape("no record batch"))?;
-    if decoder.decode(&mut stream)?.is_some() {
-        return Err(IpcError::Shape("more than one record batch"));
+fn only_batch(pieces: &mut [Buffer]) -> Result<RecordBatch, IpcError> {
+    let (mut decoder, mut found) = (StreamDecoder::new(), None);
+    for piece in pieces {
+        while let Some(batch) = decoder.decode(piece)? {
+            if found.replace(batch).is_some() {
+                return Err(IpcError::Shape("more than one record batch"));
+            }
+        }
     }
+    let batch = found.ok_or(IpcError::Shape("no record batch"))?;
     decoder.finish()?;
     Ok(batch)
 }

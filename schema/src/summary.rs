@@ -213,7 +213,10 @@ impl Window {
         self.totals.len() - 1
     }
 
-    pub fn close(self, end_ns: i64, rows: &mut Rows) {
+    pub fn close(mut self, end_ns: i64, rows: &mut Rows) {
+        // Windows with the same names then send the same dictionary, which the aggregator reads only once.
+        self.totals
+            .sort_by(|one, other| (one.kind.as_str(), &one.name).cmp(&(other.kind.as_str(), &other.name)));
         let window = SummaryRow {
             start_ns: self.start_ns,
             duration_ns: end_ns.saturating_sub(self.start_ns),

@@ -460,7 +460,7 @@ crate::declare::tables! {
         duration_ns: Option<i64>,
         /// `load` or `unload`.
         action: &'a str,
-        /// The code is in the store as `objects/<sha256>.<kind>`.
+        /// The code is in the store as `objects/<sha256>`, with the extension of its kind.
         sha256: &'a str,
         /// `cubin`, `ptx`, `amdgpu`, `bitcode`, `spirv` or `ascend`.
         kind: &'a str,

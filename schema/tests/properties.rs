@@ -67,7 +67,7 @@ proptest! {
         let damaged = damage.into_iter().map(|(place, byte)| {
             let mut stream = zstd::bulk::decompress(&frame, 1 << 20).unwrap();
             *place.get_mut(&mut stream) = byte;
-            zstd::bulk::compress(&stream, 1).unwrap()
+            ipc::compress(&stream).unwrap()
         });
         for frame in damaged.chain([frame.clone()]) {
             let Ok(small @ Received::Small(_)) = Received::of(Table::Heartbeats, &frame) else { continue };
@@ -78,6 +78,42 @@ proptest! {
                 prop_assert_eq!(Vec::from_iter(HeartbeatRow::read(&ours).unwrap()), expected);
             }
         }
+    }
+
+    #[test]
+    fn a_stream_may_be_cut_into_two_frames_anywhere(names in vec("[aé]{0,3}", 1..9), cut in any::<prop::sample::Index>()) {
+        let sent = Vec::from_iter(names.iter().map(|name| RangeRow { name, ..RangeRow::default() }));
+        let mut rows = Rows::default();
+        sent.iter().for_each(|row| rows.push(row));
+        let stream = zstd::decode_all(&*ipc::encode(&rows.finish().next().unwrap().1).unwrap()).unwrap();
+        let (first, second) = stream.split_at(cut.index(stream.len()));
+        let frames = [first, second].map(|piece| zstd::bulk::compress(piece, 1).unwrap()).concat();
+        prop_assert_eq!(ipc::decoded_size(&frames).unwrap(), stream.len());
+        // The second time, the first frame is known.
+        for _ in 0..2 {
+            let batch = Received::of(Table::Ranges, &frames).unwrap().to_batch(Table::Ranges);
+            prop_assert_eq!(&Vec::from_iter(RangeRow::read(&batch).unwrap()), &sent);
+            prop_assert!(Received::of(Table::Steps, &frames).is_err());
+        }
+    }
+
+    #[test]
+    fn windows_with_the_same_names_begin_with_the_same_frame(
+        (names, shuffled) in vec("[a-d]{1,3}", 1..20).prop_flat_map(|names| (Just(names.clone()), Just(names).prop_shuffle())),
+    ) {
+        let [one, other] = [(names, 1), (shuffled, 2)].map(|(names, duration_ns)| {
+            let mut window = Window::default();
+            names.iter().for_each(|name| window.add(range_sample(name, duration_ns)));
+            let comm = format!("group {duration_ns}");
+            window.add(Sample { comm: Some(&comm), ..Sample::of(SummaryKind::Collective, "all_reduce", None) });
+            let sent = closed(window);
+            let mut frames = ipc::encode(&sent).unwrap();
+            let Ok(small @ Received::Small(_)) = Received::of(Table::Summaries, &frames) else { panic!("it is small") };
+            assert!(SummaryRow::read(&small.to_batch(Table::Summaries)).unwrap().eq(SummaryRow::read(&sent).unwrap()));
+            let rows = frames.split_off(zstd::zstd_safe::find_frame_compressed_size(&frames).unwrap());
+            (frames, rows)
+        });
+        prop_assert!(one.0 == other.0 && one.1 != other.1);
     }
 
     #[test]

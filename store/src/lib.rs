@@ -42,6 +42,6 @@ fn nanoseconds(duration: std::time::Duration) -> i64 {
     duration.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
-fn now_ns() -> i64 {
+pub fn now_ns() -> i64 {
     nanoseconds(std::time::UNIX_EPOCH.elapsed().unwrap_or_default())
 }

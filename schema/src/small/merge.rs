@@ -2,11 +2,13 @@
 
 use arrow_array::RecordBatch;
 
-use super::{SmallRows, bit, int32};
+use super::SmallRows;
+use super::messages::{bit, int32};
 use crate::builder::{ColumnBuilder, TextBuilder};
 use crate::byte_split::append_joined;
 use crate::{OWNER_COLUMNS, Table};
 
+const TIME: usize = 0;
 const UNMAPPED: i32 = -1;
 
 /// One column of one process, in the order of its parts. Text is its key in the column that is being built.
@@ -14,12 +16,51 @@ const UNMAPPED: i32 = -1;
 struct Cells {
     values: Vec<i64>,
     valid: Vec<bool>,
-    /// By a part's own key.
-    keys: Vec<i32>,
+}
+
+/// One text column's keys, by those of the last part that was read. Most share their texts with the one before.
+#[derive(Default)]
+struct Keys<'a> {
+    stream: &'a [u8],
+    by_own: Vec<i32>,
+}
+
+impl<'a> Keys<'a> {
+    fn map<'v>(
+        &mut self,
+        values: impl Iterator<Item = &'v mut i64>,
+        part: &'a SmallRows,
+        at: usize,
+        texts: &mut TextBuilder,
+    ) {
+        let Some((own, is_in_head)) = part.places[at].texts else { unreachable!("the column is text") };
+        let stream: &[u8] = if is_in_head { &part.head.stream } else { &part.stream };
+        if !std::ptr::eq(self.stream, stream) {
+            self.stream = stream;
+            self.by_own.clear();
+            self.by_own.resize(own.count as usize, UNMAPPED);
+        }
+        let mut last = UNMAPPED;
+        for value in values {
+            let key = &mut self.by_own[*value as usize];
+            if *key == UNMAPPED {
+                // Ranks come upon the same names in the same order.
+                last = texts.guessed_key_of(own.get(stream, *value as usize), last + 1);
+                *key = last;
+            }
+            *value = (*key).into();
+        }
+    }
 }
 
 impl Cells {
-    fn read(&mut self, parts: &[&SmallRows], at: usize, builder: &mut ColumnBuilder) {
+    fn read<'a>(
+        &mut self,
+        parts: &[&'a SmallRows],
+        at: usize,
+        builder: &mut ColumnBuilder,
+        keys: &mut Keys<'a>,
+    ) {
         self.values.clear();
         self.valid.clear();
         for part in parts {
@@ -37,32 +78,19 @@ impl Cells {
                 _ => self.values.extend(rows.map(|row| i64::from(int32(bytes, row)))),
             }
             if let ColumnBuilder::Text(texts) = builder {
-                self.map_keys(first, part, at, texts);
+                let cells = self.values[first..].iter_mut().zip(&self.valid[first..]);
+                keys.map(cells.filter_map(|(value, valid)| valid.then_some(value)), part, at, texts);
             }
-        }
-    }
-
-    fn map_keys(&mut self, first: usize, part: &SmallRows, at: usize, texts: &mut TextBuilder) {
-        let (place, mut last) = (&part.places[at], UNMAPPED);
-        let [offsets, text] = [place.text_offsets, place.text].map(|start| &part.stream[start as usize..]);
-        self.keys.clear();
-        self.keys.resize(place.text_count as usize, UNMAPPED);
-        for (value, _) in
-            self.values[first..].iter_mut().zip(&self.valid[first..]).filter(|(_, valid)| **valid)
-        {
-            let own = *value as usize;
-            if self.keys[own] == UNMAPPED {
-                let [start, end] = [own, own + 1].map(|at| int32(offsets, at) as usize);
-                // Ranks come upon the same names in the same order.
-                last = texts.guessed_key_of(&text[start..end], last + 1);
-                self.keys[own] = last;
-            }
-            *value = self.keys[own].into();
         }
     }
 
     fn get(&self, row: usize) -> Option<i64> {
         self.valid[row].then(|| self.values[row])
+    }
+
+    /// Those that are not null, each with the row that it goes to.
+    fn in_order(&self, order: &[usize], first: usize) -> impl Iterator<Item = (usize, i64)> {
+        (first..).zip(order).filter_map(|(to, &row)| Some((to, self.get(row)?)))
     }
 }
 
@@ -84,22 +112,21 @@ impl SmallRows {
         let kinds = OWNER_COLUMNS.iter().chain(table.columns()).map(|column| column.kind);
         let mut builders = Vec::from_iter(kinds.map(ColumnBuilder::new));
         let (mut count, mut order, mut cells) = (0, Vec::new(), Cells::default());
+        let mut keys = Vec::from_iter(table.columns().iter().map(|_| Keys::default()));
         for (process, rank, attempt, parts) in processes {
             let (owners, own) = builders.split_at_mut(OWNER_COLUMNS.len());
-            for (at, builder) in own.iter_mut().enumerate() {
-                if at > 0 && !parts.iter().any(|part| part.places[at].has_values) {
-                    continue;
-                }
-                cells.read(&parts, at, builder);
-                if at == 0 {
-                    order.clear();
-                    order.extend(0..cells.values.len());
-                    order.sort_by_key(|&row| cells.get(row).unwrap_or(i64::MAX));
-                }
-                write(builder, (count..).zip(&order).filter_map(|(to, &row)| Some((to, cells.get(row)?))));
+            cells.read(&parts, TIME, &mut own[TIME], &mut keys[TIME]);
+            order.clear();
+            order.extend(0..cells.values.len());
+            order.sort_by_key(|&row| cells.get(row).unwrap_or(i64::MAX));
+            write(&mut own[TIME], cells.in_order(&order, count));
+            for at in (TIME + 1..own.len()).filter(|&at| parts.iter().any(|part| part.places[at].has_values))
+            {
+                cells.read(&parts, at, &mut own[at], &mut keys[at]);
+                write(&mut own[at], cells.in_order(&order, count));
             }
             let ColumnBuilder::Text(ids) = &mut owners[0] else { unreachable!("a process's id is text") };
-            let owner = [Some(ids.guessed_key_of(process.as_bytes(), UNMAPPED)), rank, Some(attempt)];
+            let owner = [Some(ids.key_of(process.as_bytes())), rank, Some(attempt)];
             for (builder, value) in
                 owners.iter_mut().zip(owner).filter_map(|(builder, value)| Some((builder, value?)))
             {
