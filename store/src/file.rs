@@ -22,8 +22,9 @@ use crate::Result;
 use crate::error::Doing;
 use crate::order::{Column, Stretch, in_time_order};
 
-/// Small enough that a reader who wants one rank skips most of a large file.
-pub(crate) const ROW_GROUP_ROWS: usize = 128 << 10;
+/// A reader who wants one rank skips most of a large file, but parses what its footer says of every group.
+pub(crate) const ROW_GROUP_ROWS: usize = 3 * PAGE_ROWS;
+const PAGE_ROWS: usize = 128 << 10;
 const WRITE_ROWS: usize = 8192;
 /// With the time, the columns whose bounds let a reader skip row groups. Others' would only cost.
 const PRUNED_BY: [&str; 4] = ["rank", "attempt", "step", "duration_ns"];
@@ -84,7 +85,7 @@ pub fn encode_received(table: Table, mut parts: Vec<Part<Received>>) -> Result<E
     Ok(EncodedFile { table, attempts, bytes: bytes.into() })
 }
 
-/// About a row group at a time, so that the rows are never all in memory twice.
+/// About a page at a time, so that the rows are never all in memory twice.
 fn write_small(table: Table, parts: &[Part<Received>]) -> std::result::Result<Vec<u8>, ParquetError> {
     let count = |own: &[Part<Received>]| own.iter().map(|part| part.rows.count()).sum::<usize>();
     let mut processes = parts.chunk_by(|one, other| one.order() == other.order()).peekable();
@@ -92,7 +93,7 @@ fn write_small(table: Table, parts: &[Part<Received>]) -> std::result::Result<Ve
     while processes.peek().is_some() {
         let mut taken = 0;
         let next = || {
-            let own = processes.next_if(|own| taken == 0 || taken + count(own) <= ROW_GROUP_ROWS)?;
+            let own = processes.next_if(|own| taken == 0 || taken + count(own) <= PAGE_ROWS)?;
             taken += count(own);
             let small = own.iter().filter_map(|part| match &part.rows {
                 Received::Small(rows) => Some(&**rows),
@@ -219,8 +220,8 @@ fn write_numbers<A: ArrowPrimitiveType<Native: TryFrom<i64>>, P: parquet_types::
 fn properties(table: Table) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .set_data_page_row_count_limit(ROW_GROUP_ROWS)
-        .set_write_batch_size(ROW_GROUP_ROWS)
+        .set_data_page_row_count_limit(PAGE_ROWS)
+        .set_write_batch_size(PAGE_ROWS)
         .set_statistics_enabled(EnabledStatistics::None);
     for (at, field) in table.stored_schema().fields().iter().enumerate() {
         let name = field.name().as_str();
