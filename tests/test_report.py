@@ -249,6 +249,8 @@ def test_the_newest_job_is_the_default_and_wrong_choices_say_what_there_is(site)
         (["--steps", "50-60"], 1, "has only steps 0-19"),
         (["--steps", "9-3"], 2, "expected steps such as"),
         (["--since", "soon"], 2, "expected a length such as"),
+        (["--since", "2200-01-01"], 1, "job newer was last heard from"),
+        (["--since", "1ms", "--steps", "2-5"], 1, "those steps of job newer all began before that time"),
         (["--fail-on", "hnag"], 2, "possible values"),
     ]:
         assert cause in site.gputrace("report", site.store, *arguments, status=status).stderr

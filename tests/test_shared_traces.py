@@ -118,6 +118,8 @@ def test_dumps_give_the_same_culprits_renumbered_as_json_and_without_the_culprit
 
     site.load("--job", "rest", *(TRACES / name / f"_dump_{rank}" for rank in range(16) if rank not in culprits))
     assert faults(site.report()) == {"hang": culprits}
+    for job in json.loads(site.gputrace("jobs", site.store, "--json").stdout):
+        assert 0 <= job["last_seen_ns"] - job["started_ns"] < 3600 * 10**9
 
 
 @pytest.mark.parametrize(

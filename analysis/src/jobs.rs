@@ -1,10 +1,9 @@
 //! A store's attempts, as their commits describe them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use gputrace_schema::{JobName, ProcessRow, Row, Table, owners};
-use gputrace_store::{Ending, Ledger, Member, Progress, Scan, Store};
+use gputrace_store::{Ending, Ledger, Member, Progress, Scan, Store, now_ns};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -53,10 +52,6 @@ pub struct Filter {
     pub user: Option<String>,
     /// Keys, each with the value that it must have, if any.
     pub labels: Vec<(String, Option<String>)>,
-}
-
-pub fn now_ns() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64
 }
 
 impl State {
@@ -108,7 +103,8 @@ impl Attempt {
             world_size: members().find_map(|member| member.world_size),
             processes: processes.len() as u64,
             hosts: members().map(|member| &member.host).collect::<BTreeSet<_>>().len() as u64,
-            started_ns: members().map(|member| member.started_ns).min().unwrap_or(0),
+            // An imported dump with no entries has no time.
+            started_ns: members().map(|member| member.started_ns).filter(|&ns| ns != 0).min().unwrap_or(0),
             last_seen_ns: progress().map(|progress| progress.alive_ns).max().unwrap_or(0),
             rows: progress().map(|progress| progress.rows).sum(),
             dropped: progress().map(|progress| progress.dropped).fold(0, u64::saturating_add),

@@ -248,6 +248,17 @@ fn steps_asked(job: &Job, selection: &Selection, since_ns: i64) -> Result<(Range
     let steps =
         job.ranks.iter().map(|rank| &rank.steps[..]).max_by_key(|steps| steps.len()).unwrap_or_default();
     let asked = selection.steps.clone().unwrap_or(i64::MIN..=i64::MAX);
+    // An empty choice would pass for a healthy job.
+    let alive_ns = job.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0);
+    if let Some(Since::UnixNs(time_ns)) = selection.since
+        && time_ns > alive_ns
+    {
+        let before = crate::words::duration(time_ns.saturating_sub(alive_ns));
+        return Err(Error::NotFound(format!(
+            "job {} was last heard from {before} before that time",
+            job.name
+        )));
+    }
     let (Some(first), Some(last)) = (steps.first(), steps.last()) else {
         return match selection.steps {
             Some(_) => Err(Error::NotFound(format!("job {} has no marked steps to choose from", job.name))),
@@ -265,6 +276,9 @@ fn steps_asked(job: &Job, selection: &Selection, since_ns: i64) -> Result<(Range
         .iter()
         .rfind(|step| step.start_ns < since_ns)
         .map_or(i64::MIN, |step| i64::from(step.number) + 1);
+    if selection.since.is_some() && too_early > *asked.end() {
+        return Err(Error::NotFound(format!("those steps of job {} all began before that time", job.name)));
+    }
     let count = steps.iter().filter(is_asked).filter(|step| i64::from(step.number) >= too_early).count();
     Ok((too_early.max(*asked.start())..=*asked.end(), count as f64 / steps.len() as f64))
 }
