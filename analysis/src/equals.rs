@@ -52,15 +52,12 @@ struct Conduct {
 }
 
 impl Conduct {
-    fn of(job: &Job, rank: &Rank) -> Self {
+    /// `is_send_recv` is by shape.
+    fn of(job: &Job, rank: &Rank, is_send_recv: &[bool]) -> Self {
         if rank.operations.iter().all(|operation| operation.is_open) {
-            let is_send_recv = |&(shape, ..): &(u32, f32, f32)| {
-                job.text(job.shapes[shape as usize].name).contains("SendRecv")
-            };
-            let is_blind = rank
-                .windows
-                .iter()
-                .any(|window| window.has_pairwise || window.kernels.iter().any(is_send_recv));
+            let is_blind = rank.windows.iter().any(|window| {
+                window.has_pairwise || window.kernels.iter().any(|&(shape, ..)| is_send_recv[shape as usize])
+            });
             return Self { is_blind, ..Self::default() };
         }
         let (steps, peer) =
@@ -112,7 +109,9 @@ fn kernel_names(job: &Job, rank: &Rank) -> BTreeSet<u32> {
 impl Equals {
     /// Stages are told by who receives from whom; failing that by groups; failing that by habits and kernels.
     pub fn of(job: &Job) -> Self {
-        let conducts: Vec<_> = job.ranks.iter().map(|rank| Conduct::of(job, rank)).collect();
+        let is_send_recv =
+            Vec::from_iter(job.shapes.iter().map(|shape| job.text(shape.name).contains("SendRecv")));
+        let conducts: Vec<_> = job.ranks.iter().map(|rank| Conduct::of(job, rank, &is_send_recv)).collect();
         let is_blind = conducts.iter().any(|conduct| conduct.is_blind);
         let grouped = is_blind.then(|| by_groups(job, &conducts)).flatten();
         let (mut classes, mut pipeline_of) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());

@@ -24,7 +24,6 @@ mod signals;
 mod terminal;
 mod ui;
 mod upkeep;
-mod watching;
 
 use std::process::ExitCode;
 

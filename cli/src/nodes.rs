@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::builder::PossibleValuesParser;
 use gputrace_analysis::nodes::{Node, Nodes, OF_MACHINES, list};
 use gputrace_analysis::words::{self, number};
-use gputrace_analysis::{Kind, Since, jobs};
+use gputrace_analysis::{Kind, Since};
 use gputrace_store::Store;
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +54,7 @@ impl Question for Asked {
             |name: &str| faults().find(|kind| kind.as_str() == name).ok_or("no such fault names a node");
         let kinds = parameter("kind", &self.kind, |text| each(text, kind))?.filter(|kinds| !kinds.is_empty());
         let since_ns = match parameter("since", &self.since, choice::since)? {
-            Some(Since::BackNs(back_ns)) => jobs::now_ns().saturating_sub(back_ns),
+            Some(Since::BackNs(back_ns)) => gputrace_store::now_ns().saturating_sub(back_ns),
             Some(Since::UnixNs(time_ns)) => time_ns,
             None => i64::MIN,
         };

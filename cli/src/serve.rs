@@ -1,7 +1,10 @@
 //! `gputrace serve`.
 
+mod background;
 mod http;
 mod log;
+mod upkeep;
+mod watching;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -34,7 +37,7 @@ pub const UNFLUSHED: &str = "the store did not take the last batches; their agen
 #[command(after_help = "Examples:\n  gputrace serve --store /data/traces --http 127.0.0.1:4781\n  \
     gputrace serve --store s3://traces/prod --detail summary")]
 pub struct Arguments {
-    /// The folder to write to
+    /// The folder or s3:// URL to write to
     #[arg(long, default_value = crate::DEFAULT_STORE)]
     store: String,
     /// The address to listen on; port 0 picks a free one
@@ -65,9 +68,9 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = memory)]
     max_memory: usize,
     #[command(flatten)]
-    upkeep: crate::upkeep::Arguments,
+    upkeep: upkeep::Arguments,
     #[command(flatten)]
-    watching: crate::watching::Arguments,
+    watching: watching::Arguments,
 }
 
 fn count(text: &str) -> Result<usize, &'static str> {
@@ -157,9 +160,11 @@ async fn run(arguments: Arguments, mut is_stopping: watch::Receiver<bool>) -> an
     }
     let (note, warn) =
         (move |line: &str| log.write("info", line, json!({})), move |line: &str| log.warn(line));
-    crate::upkeep::start(store.clone(), &arguments.upkeep, note, warn)?;
-    let watcher =
-        crate::watching::start(&arguments.watching, &store, &mut registry, move |event| log.tell(event))?;
+    let background = background::start(&arguments.store).await?;
+    upkeep::start(&background, &arguments.upkeep, note, warn);
+    let watcher = watching::start(&arguments.watching, &store, background, &mut registry, move |event| {
+        log.tell(event)
+    })?;
     let options = Options {
         token,
         observer: Arc::new(log::Observers(log, watcher)),
@@ -192,7 +197,8 @@ pub fn serve(arguments: Arguments) -> anyhow::Result<ExitCode> {
     std::thread::spawn(move || stop.send_replace(signals.next() > 0));
     let runtime = crate::runtime(std::thread::available_parallelism().map_or(2, usize::from))?;
     let outcome = runtime.block_on(run(arguments, is_stopping));
-    runtime.shutdown_background();
+    // Cancelling its tasks would have the watcher warn of a store that works.
+    std::mem::forget(runtime);
     let failed = outcome.inspect_err(|error| log.write("error", &format!("{error:#}"), json!({}))).is_err();
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -6,10 +6,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use gputrace_analysis::jobs::now_ns;
 use gputrace_analysis::recent::UNHEARD_AFTER_NS;
 use gputrace_schema::{HeartbeatRow, Row, Table, owners};
-use gputrace_store::{Ending, Ledger, Listing, Member, Progress, Scan, Store};
+use gputrace_store::{Ending, Ledger, Listing, Member, Progress, Scan, Store, now_ns};
 use uuid::Uuid;
 
 use crate::Result;

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gputrace_analysis::Finding;
-use gputrace_analysis::jobs::now_ns;
 use gputrace_analysis::recent::{self, Look};
-use gputrace_store::{Ledger, Listing, Store};
+use gputrace_store::{Ledger, Listing, Store, now_ns};
 
 use crate::attempt::Attempt;
 use crate::hearing::{self, Hearing};

@@ -41,6 +41,16 @@ pub enum Event<'a> {
 
 pub type Log = Box<dyn Fn(Event<'_>) + Send + Sync>;
 
+/// Where the work runs that can wait.
+pub struct Background {
+    /// With connections of its own, so that no commit waits on these threads.
+    pub store: Store,
+    /// A thread passes its priority on to those that it starts, so this is not the server's.
+    pub runtime: Handle,
+    /// Lowers the calling thread's priority.
+    pub give_way: fn(),
+}
+
 /// It watches until it is dropped.
 #[must_use]
 pub struct Watcher(Arc<Shared>);
@@ -68,7 +78,13 @@ impl fmt::Display for Event<'_> {
 
 impl Watcher {
     /// To be called within a multi-threaded runtime.
-    pub fn start(store: Store, webhook: Option<Webhook>, registry: &mut Registry, log: Log) -> Result<Self> {
+    pub fn start(
+        store: Store,
+        background: Background,
+        webhook: Option<Webhook>,
+        registry: &mut Registry,
+        log: Log,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             store,
             runtime: Handle::current(),
@@ -78,7 +94,7 @@ impl Watcher {
             is_stopped: false.into(),
         });
         registry.register_collector(Box::new(shared.metrics.clone()));
-        let watch = watch::Watch::new(shared.clone(), webhook)?;
+        let watch = watch::Watch::new(shared.clone(), background, webhook)?;
         on_own_thread("gputrace-watch", || watch.run())?;
         Ok(Self(shared))
     }
@@ -109,12 +125,16 @@ impl Shared {
         }
     }
 
-    /// One job's strange rows must not end the watching of all.
     fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.run_on(&self.runtime, work)
+    }
+
+    /// One job's strange rows must not end the watching of all.
+    fn run_on<T>(&self, runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
         if self.is_stopped() {
             return Err("the server is stopping".into());
         }
-        catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(work)))
+        catch_unwind(AssertUnwindSafe(|| runtime.block_on(work)))
             .unwrap_or_else(|_| Err("it panicked".into()))
     }
 }

@@ -1,9 +1,8 @@
 //! The watcher's commits. Each is decided afresh on top of all before it, so replicas never double a row.
 
 use gputrace_analysis::Finding;
-use gputrace_analysis::jobs::now_ns;
 use gputrace_schema::{FindingRow, JobName, Rows, Table, rank_list};
-use gputrace_store::{Changes, EncodedFile, JobLog, Ledger, Noted, Part, Store, encode};
+use gputrace_store::{Changes, EncodedFile, JobLog, Ledger, Noted, Part, Store, encode, now_ns};
 use serde_json::json;
 use uuid::Uuid;
 

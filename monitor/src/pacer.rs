@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use gputrace_analysis::recent::{self, Look, View};
 use gputrace_schema::JobName;
 
-use crate::{Result, Shared, on_own_thread};
+use crate::{Background, Result, Shared, on_own_thread};
 
 /// Times as long as the looks took, which leaves them a fifth of one core.
 const REST: u32 = 4;
+/// A look that took longer has mostly been giving way.
+const LONGEST_REST: Duration = Duration::from_secs(60);
 /// Small jobs are asked for together, or a thousand would take a thousand rounds.
 const RANKS_AT_ONCE: usize = 256;
 const JOBS_AT_ONCE: usize = 32;
@@ -35,13 +37,14 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn start(shared: Arc<Shared>) -> Result<Self> {
+    pub fn start(shared: Arc<Shared>, Background { store, runtime, give_way }: Background) -> Result<Self> {
         let ((requests, asked), (answered, answers)) = (channel::<Vec<(Request, View)>>(), channel());
         on_own_thread("gputrace-pace", move || {
+            give_way();
             for batch in asked {
                 let began = Instant::now();
                 let look = |(request, view)| {
-                    (request, shared.run(async { Ok(recent::pace(&shared.store, &view).await?) }))
+                    (request, shared.run_on(&runtime, async { Ok(recent::pace(&store, &view).await?) }))
                 };
                 let looks = Vec::from_iter(batch.into_iter().map(look));
                 shared.metrics.note_pace(began.elapsed());
@@ -72,7 +75,7 @@ impl Pacer {
 
     pub fn answers(&mut self) -> Vec<Answer> {
         let Ok((answers, took)) = self.answers.try_recv() else { return Vec::new() };
-        self.ready = Some(Instant::now() + REST * took);
+        self.ready = Some(Instant::now() + LONGEST_REST.min(REST * took));
         answers
     }
 }

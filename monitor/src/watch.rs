@@ -13,7 +13,7 @@ use crate::metrics::Gauges;
 use crate::pacer::{Pacer, Request};
 use crate::roster::Roster;
 use crate::webhook::Outbox;
-use crate::{Result, Shared, Webhook, locked, noting};
+use crate::{Background, Result, Shared, Webhook, locked, noting};
 
 const ROUND: Duration = Duration::from_secs(1);
 const FOLLOWED_AT_ONCE: usize = 16;
@@ -31,11 +31,11 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(shared: Arc<Shared>, webhook: Option<Webhook>) -> Result<Self> {
+    pub fn new(shared: Arc<Shared>, background: Background, webhook: Option<Webhook>) -> Result<Self> {
         Ok(Self {
             roster: Roster::new(webhook.is_some()),
             jobs: BTreeMap::new(),
-            pacer: Pacer::start(shared.clone())?,
+            pacer: Pacer::start(shared.clone(), background)?,
             outbox: webhook.map(|webhook| Outbox::new(shared.clone(), webhook)),
             warned: None,
             shared,

@@ -6,9 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use gputrace_analysis::jobs::now_ns;
 use gputrace_schema::JobName;
-use gputrace_store::Noted;
+use gputrace_store::{Noted, now_ns};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Client, Url};
 use tokio::sync::Semaphore;

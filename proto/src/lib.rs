@@ -20,7 +20,6 @@ pub mod reason {
     pub const OOM: &str = "oom";
     pub const DEATH: &str = "death";
     pub const FINDING: &str = "finding";
-    pub const REQUEST: &str = "request";
     pub const END: &str = "end";
 }
 

@@ -191,8 +191,9 @@ pub fn duration(text: &str) -> Option<Duration> {
 pub fn size(text: &str) -> Option<u64> {
     let (number, unit) = number_and_unit(text)?;
     let prefix = unit.strip_suffix('b').unwrap_or(&unit);
-    let power =
-        ["", "k", "m", "g"].iter().position(|&known| known == prefix.strip_suffix('i').unwrap_or(prefix))?;
+    let power = ["", "k", "m", "g", "t", "p"]
+        .iter()
+        .position(|&known| known == prefix.strip_suffix('i').unwrap_or(prefix))?;
     Some((number * 1024f64.powi(power as i32)) as u64)
 }
 

@@ -36,7 +36,7 @@ const MAX_NOTES: u64 = 40;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  gputrace import traces/run-7 && gputrace report")]
 pub struct Arguments {
-    /// The folder to write to
+    /// The folder or s3:// URL to write to
     #[arg(long, default_value = crate::DEFAULT_STORE)]
     store: String,
     /// The job's name [default: after the path]

@@ -73,7 +73,7 @@ pub fn each<T, E>(text: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<Ve
     text.split(',').filter(|item| !item.is_empty()).map(parse).collect()
 }
 
-pub fn is_url(location: &str) -> bool {
+fn is_url(location: &str) -> bool {
     let scheme = location.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
     matches!(scheme.as_deref(), Some("http" | "https"))
 }

@@ -44,7 +44,10 @@ pub fn lines(report: &Report, memory_in_full: bool) -> Vec<String> {
 }
 
 fn advice(finding: &Finding) -> Vec<String> {
-    let hop = |hop: &serde_json::Value| Some(format!("ranks {}", hop["ranks"].as_str()?));
+    let hop = |hop: &serde_json::Value| {
+        let ranks = hop["ranks"].as_str()?;
+        Some(format!("{} {ranks}", if ranks.parse::<i32>().is_ok() { "rank" } else { "ranks" }))
+    };
     let hops: Vec<_> = finding.evidence["waits"].as_array().into_iter().flatten().filter_map(hop).collect();
     let waits = (hops.len() > 1).then(|| format!("  Waits: {}", hops.join(", and for those ")));
     let place = |place: &serde_json::Value| {

@@ -1,7 +1,7 @@
 //! The watcher's part of `gputrace serve`.
 
 use anyhow::anyhow;
-use gputrace_monitor::{Event, Watcher, Webhook};
+use gputrace_monitor::{Background, Event, Watcher, Webhook};
 use gputrace_store::Store;
 use prometheus_client::registry::Registry;
 
@@ -21,6 +21,7 @@ pub struct Arguments {
 pub fn start(
     arguments: &Arguments,
     store: &Store,
+    background: Background,
     registry: &mut Registry,
     log: impl Fn(Event<'_>) + Send + Sync + 'static,
 ) -> anyhow::Result<Option<Watcher>> {
@@ -33,6 +34,6 @@ pub fn start(
     }
     let webhook =
         url.map(Webhook::new).transpose().map_err(|cause| anyhow!("cannot use the webhook: {cause}"))?;
-    let started = Watcher::start(store.clone(), webhook, registry, Box::new(log));
+    let started = Watcher::start(store.clone(), background, webhook, registry, Box::new(log));
     started.map(Some).map_err(|error| anyhow!("cannot start the watcher: {error}"))
 }
