@@ -46,7 +46,7 @@ impl<'a> Elf<'a> {
     }
 
     /// End `prefix` with a NUL to match a whole name.
-    pub fn name_starts_with(&self, section: &Section, prefix: &[u8]) -> bool {
+    fn name_starts_with(&self, section: &Section, prefix: &[u8]) -> bool {
         self.names.get(section.sh_name(LE) as usize..).is_some_and(|name| name.starts_with(prefix))
     }
 

@@ -24,7 +24,7 @@ pub fn trial(scenario: Scenario) -> anyhow::Result<Trial> {
 
 impl Trial {
     /// An innocent rank is named, or a healthy job is said to have a fault.
-    pub fn accuses_falsely(&self) -> bool {
+    fn accuses_falsely(&self) -> bool {
         let faults = || self.report.findings.iter().filter(|finding| finding.kind.is_fault());
         faults().flat_map(|finding| &finding.ranks).any(|&rank| !self.scenario.is_culprit(rank as usize))
             || (self.scenario.fault == Fault::None && faults().next().is_some())

@@ -23,7 +23,7 @@ pub struct Refusal(pub StatusCode, pub String);
 
 pub fn hex_digest(parts: &[&[u8]]) -> String {
     let digest = parts.iter().fold(Sha256::new(), |digest, part| digest.chain_update(part)).finalize();
-    digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    format!("{digest:x}")
 }
 
 impl Body {

@@ -21,7 +21,6 @@ const MIN_STEPS: u64 = 8;
 const DETAIL_BUDGET: f64 = 2.5e6;
 /// Steps on each side of those asked for. A step's bounds, and whether it is whole, depend on its neighbours.
 const MARGIN: i64 = 2;
-const COVERED: [&str; 4] = ["compute", "communication", "kernel", "busy"];
 
 /// Some steps of a job with their summaries, and with their per-event rows if those are few.
 pub struct Glance {
@@ -153,22 +152,12 @@ async fn load_windows(
             if !usable_span(Some(row.start_ns), Some(row.duration_ns)).is_some_and(overlaps) {
                 continue;
             }
-            let (start_ns, duration_ns, steps) =
-                (row.start_ns, row.duration_ns, row.first_step.zip(row.last_step));
-            let steps = steps.filter(|&(first, last)| (0..=last).contains(&first) && last < i32::MAX.into());
-            windows.push(Window { start_ns, duration_ns, steps, ..Window::default() });
+            windows.push(Window::of(&row));
         }
-        let (count, total_ns) = (windows.len(), row.total_ns.unwrap_or(0).clamp(0, 1 << 50));
+        let count = windows.len();
         let window = &mut windows[count - 1];
+        let total_ns = window.add(&row);
         match row.kind {
-            "collective" => {
-                window.collective_ns += total_ns;
-                window.has_pairwise |= row.name.starts_with("send") || row.name == "recv";
-            }
-            "device" => {
-                let covered_ns = window.covered_ns.entry(row.device.unwrap_or(0)).or_default();
-                COVERED.iter().position(|&name| name == row.name).inspect(|&at| covered_ns[at] += total_ns);
-            }
             "kernel" if count <= 2 => {
                 let name = names.in_batch(row.name);
                 let shape = *known.entry(name).or_insert_with(|| {

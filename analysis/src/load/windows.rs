@@ -12,6 +12,32 @@ use crate::job::{Doing, Job, Shape, Window};
 const MAX_ROWS: u64 = 10_000_000;
 const COVERED: [&str; 4] = ["compute", "communication", "kernel", "busy"];
 
+impl Window {
+    pub(super) fn of(row: &SummaryRow<'_>) -> Self {
+        let steps = row.first_step.zip(row.last_step);
+        let steps = steps.filter(|&(first, last)| (0..=last).contains(&first) && last < i32::MAX.into());
+        Self { start_ns: row.start_ns, duration_ns: row.duration_ns, steps, ..Self::default() }
+    }
+
+    /// Counts a row of collectives or of a device's time. Of any row, it gives the total.
+    #[inline]
+    pub(super) fn add(&mut self, row: &SummaryRow<'_>) -> i64 {
+        let total_ns = row.total_ns.unwrap_or(0).clamp(0, 1 << 50);
+        match row.kind {
+            "collective" => {
+                self.collective_ns += total_ns;
+                self.has_pairwise |= row.name.starts_with("send") || row.name == "recv";
+            }
+            "device" => {
+                let covered_ns = self.covered_ns.entry(row.device.unwrap_or(0)).or_default();
+                COVERED.iter().position(|&name| name == row.name).inspect(|&at| covered_ns[at] += total_ns);
+            }
+            _ => {}
+        }
+        total_ns
+    }
+}
+
 pub(super) async fn load(
     source: &Source<'_>,
     job: &mut Job,
@@ -34,32 +60,13 @@ pub(super) async fn load(
         }
         let windows = &mut ranks[index].windows;
         if windows.last().is_none_or(|window| window.start_ns != row.start_ns) {
-            let steps = row
-                .first_step
-                .zip(row.last_step)
-                .filter(|&(first, last)| (0..=last).contains(&first) && last < i32::MAX.into());
             source.reaches.trim(Table::Summaries, windows);
             windows.last_mut().into_iter().for_each(|last| last.kernels.shrink_to_fit());
-            windows.push(Window {
-                start_ns: row.start_ns,
-                duration_ns: row.duration_ns,
-                steps,
-                ..Window::default()
-            });
+            windows.push(Window::of(&row));
         }
-        let (Some(window), total_ns) = (windows.last_mut(), row.total_ns.unwrap_or(0).clamp(0, 1 << 50))
-        else {
-            continue;
-        };
+        let Some(window) = windows.last_mut() else { continue };
+        let total_ns = window.add(&row);
         match row.kind {
-            "collective" => {
-                window.collective_ns += total_ns;
-                window.has_pairwise |= row.name.starts_with("send") || row.name == "recv";
-            }
-            "device" => {
-                let covered_ns = window.covered_ns.entry(row.device.unwrap_or(0)).or_default();
-                COVERED.iter().position(|&name| name == row.name).inspect(|&at| covered_ns[at] += total_ns);
-            }
             "kernel" => {
                 let (name, count) = (names.in_batch(row.name), row.count.unwrap_or(0).clamp(0, 1 << 40));
                 let shape = *known.entry(name).or_insert_with(|| {

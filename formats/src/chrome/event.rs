@@ -51,6 +51,26 @@ impl<'a> Event<'a> {
         }
     }
 
+    pub fn shaped_kernel(&self) -> KernelRow<'_> {
+        let [[grid_x, grid_y, grid_z], [block_x, block_y, block_z]] = ["grid", "block"].map(|key| {
+            let mut items = self.args.get(key).items();
+            [(); 3].map(|()| items.next()?.int())
+        });
+        let (registers, shared_bytes) =
+            (self.args.get("registers per thread").int(), self.args.get("shared memory").int());
+        KernelRow {
+            grid_x,
+            grid_y,
+            grid_z,
+            block_x,
+            block_y,
+            block_z,
+            registers,
+            shared_bytes,
+            ..self.kernel()
+        }
+    }
+
     pub fn copy(&self, kind: &'static str) -> CopyRow<'static> {
         CopyRow { start_ns: self.start_ns, duration_ns: self.duration_ns, kind, ..CopyRow::default() }
     }

@@ -5,7 +5,6 @@ use gputrace_schema::{CallRow, CopyRow, KernelRow, MemoryRow, RangeRow};
 use super::Trace;
 use super::event::Event;
 use crate::Result;
-use crate::json::Node;
 
 const MAX_DEVICES: i32 = 1024;
 
@@ -23,11 +22,6 @@ fn copy_kind(name: &str) -> &'static str {
         .iter()
         .find(|(parts, _)| parts.iter().any(|part| name.contains(part)))
         .map_or("unknown", |(_, kind)| kind)
-}
-
-pub(super) fn triple(list: Node<'_>) -> [Option<i32>; 3] {
-    let mut items = list.items();
-    [(); 3].map(|()| items.next()?.int())
 }
 
 /// Without arguments, the track tells: a device's is numbered by its index and stream.
@@ -79,22 +73,12 @@ impl Trace {
 
     fn kernel(&mut self, event: &Event<'_>) -> Result<()> {
         let (args, (device, stream)) = (event.args, queue(event));
-        let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
-            (triple(args.get("grid")), triple(args.get("block")));
         let row = KernelRow {
             device,
             stream,
             correlation: args.get("correlation").int(),
-            grid_x,
-            grid_y,
-            grid_z,
-            block_x,
-            block_y,
-            block_z,
-            registers: args.get("registers per thread").int(),
-            shared_bytes: args.get("shared memory").int(),
             graph: args.get("graph id").int().filter(|&graph| graph != 0),
-            ..event.kernel()
+            ..event.shaped_kernel()
         };
         let operation = self.operations.of_kernel(args, &mut self.recording.facts);
         self.recording.kernel(row, operation.as_ref().map(|operation| operation.row()))

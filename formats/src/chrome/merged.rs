@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use gputrace_schema::{CallRow, CollectiveRow, CopyRow, KernelRow, RangeRow, flags};
 
 use super::event::Event;
-use super::kineto::triple;
 use crate::json::{Node, Stream};
 use crate::recording::cut;
 use crate::{Format, Recording, Result, check_processes};
@@ -81,38 +80,21 @@ impl Process {
         let device = args.get("device").int().filter(|&device| device >= 0);
         let text = |key| args.get(key).text();
         match &*event.category {
-            "kernel" => {
-                let ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]) =
-                    (triple(args.get("grid")), triple(args.get("block")));
-                let (registers, shared_bytes) =
-                    (args.get("registers per thread").int(), args.get("shared memory").int());
-                let shape = KernelRow {
-                    grid_x,
-                    grid_y,
-                    grid_z,
-                    block_x,
-                    block_y,
-                    block_z,
-                    registers,
-                    shared_bytes,
-                    ..KernelRow::default()
-                };
-                recording.kernel(
-                    KernelRow {
-                        start_ns,
-                        duration_ns,
-                        name,
-                        device,
-                        stream,
-                        correlation,
-                        graph,
-                        step,
-                        flags,
-                        ..shape
-                    },
-                    None,
-                )
-            }
+            "kernel" => recording.kernel(
+                KernelRow {
+                    start_ns,
+                    duration_ns,
+                    name,
+                    device,
+                    stream,
+                    correlation,
+                    graph,
+                    step,
+                    flags,
+                    ..event.shaped_kernel()
+                },
+                None,
+            ),
             "gpu_memcpy" | "gpu_memset" => {
                 let (kind, peer_device, attrs) = (cut(name), args.get("toDevice").int(), None);
                 recording.copy(CopyRow {
