@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import socket
+import statistics
 import subprocess
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any
 
 import duckdb
 from figure import BUILD, ROOT, Figure
+from rig import count_rows
 
 KERNELS = 170
 MOST = int(os.environ.get("GPUTRACE_BENCH_RANKS", 10_000))
@@ -41,9 +43,7 @@ class Run:
         return {folder.parent.name for folder in self.store.glob("*/job=fleet")} - {"findings"}
 
     def rows_not_stored_once(self) -> int:
-        files = [str(file) for file in self.files(self.tables())]
-        [(stored,)] = duckdb.execute("SELECT sum(num_rows) FROM parquet_file_metadata(?)", [files]).fetchall()
-        return abs(int(self.load["rows"]) - int(stored))
+        return abs(int(self.load["rows"]) - count_rows(self.files(self.tables())))
 
 
 def real_kernels(folder: Path) -> Path:
@@ -147,8 +147,13 @@ def fleet_soak(folder: Path) -> Iterator[Figure]:
     run = play(folder, MOST, 1800)
     early, late = max(run.mib[300:900]), max(run.mib[-601:-1])
     yield Figure(f"{MOST:,} ranks for 30 minutes, peak memory", max(run.mib), "MiB", at_most=2048)
-    yield Figure("  the last 10 minutes' against minutes 5 to 15", late / early, "times", at_most=1.1)
+    for minute in range(0, 30, 5):
+        usual = statistics.median(run.mib[60 * minute : 60 * (minute + 5)])
+        yield Figure(f"  the median of minutes {minute} to {minute + 5}", usual, "MiB")
+    yield Figure("  the last 10 minutes' peak against minutes 5 to 15", late / early, "times", at_most=1.1)
     yield Figure("  acknowledged, p99", run.load["p99_s"], "s", at_most=10)
+    worst, minute = max((wait, minute) for minute, wait in enumerate(run.load["worst_s_by_minute"], 1))
+    yield Figure(f"  at worst, in minute {minute}", worst, "s")
     yield Figure("  rows not stored exactly once", run.rows_not_stored_once(), "", at_most=0)
 
 

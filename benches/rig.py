@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,13 @@ class Aggregator:
     mib: float = 0
 
     def count(self, table: str) -> int:
-        files = str(self.store / table / "**" / "*.parquet")
-        [(count,)] = duckdb.execute("SELECT count(*) FROM read_parquet(?)", [files]).fetchall()
-        return int(count)
+        return count_rows((self.store / table).rglob("*.parquet"))
+
+
+def count_rows(files: Iterable[Path]) -> int:
+    sql = "SELECT sum(num_rows) FROM parquet_file_metadata(?)"
+    [(count,)] = duckdb.execute(sql, [[str(file) for file in files]]).fetchall()
+    return int(count)
 
 
 @contextmanager

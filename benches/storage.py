@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import duckdb
 from answers import GPUTRACE, measure
 from figure import BUILD, Figure
+from rig import count_rows
 
 
 def long_job(folder: Path) -> Iterator[Figure]:
@@ -21,10 +21,9 @@ def compaction(folder: Path) -> Iterator[Figure]:
     store = folder / "compacted"
     measure(BUILD / "gputrace-simulator", "large", store)
     before, files = measure(GPUTRACE, "report", store, "--json")[2], len(list(store.rglob("*.parquet")))
-    count = "SELECT sum(num_rows) FROM parquet_file_metadata(?)"
-    [(rows,)] = duckdb.execute(count, [f"{store}/*/job=large/**/*.parquet"]).fetchall()
+    rows = count_rows(store.glob("*/job=large/**/*.parquet"))
     seconds, mib, _ = measure(GPUTRACE, "compact", store, "--running")
-    yield Figure("Compacting 1,024 ranks and 1,000 steps", int(rows) / seconds / 1e6, "M rows/s")
+    yield Figure("Compacting 1,024 ranks and 1,000 steps", rows / seconds / 1e6, "M rows/s")
     yield Figure("  peak memory", mib, "MiB", at_most=512)
     yield Figure("  files before", files, "")
     yield Figure("  files after", len(list(store.rglob("*.parquet"))), "", at_most=files / 4)

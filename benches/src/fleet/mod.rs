@@ -64,6 +64,11 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<Value> {
     }
     drop(cohorts);
     let sent = senders.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let mut worst_by_minute = vec![0f32; seconds as usize / 60 + 1];
+    for (round, &wait) in sent.iter().flat_map(|sent| sent.waits.iter().enumerate()) {
+        let worst = &mut worst_by_minute[round * HEARTBEAT.as_secs() as usize / 60];
+        *worst = worst.max(wait);
+    }
     let mut waits: Vec<_> = sent.iter().flat_map(|sent| &sent.waits).collect();
     waits.sort_by(|one, other| one.total_cmp(other));
     Ok(json!({
@@ -71,6 +76,7 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<Value> {
         "connections": sent.iter().map(|sent| sent.connections).sum::<u64>(),
         "median_s": waits[waits.len() / 2],
         "p99_s": waits[waits.len() * 99 / 100],
+        "worst_s_by_minute": worst_by_minute,
         "culprit": plot.culprit,
         "stall_passed_ns": plot.hang_ns().map(|hang_ns| hang_ns + plot.stall_ns),
     }))

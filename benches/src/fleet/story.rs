@@ -1,6 +1,6 @@
 //! The rows of a data-parallel rank with one-second steps, as an agent in summary mode makes them.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use gputrace_proto::{Batch, Ending, Sender, TableRows};
 use gputrace_schema::classify::{Category, kernel_category};
@@ -8,6 +8,7 @@ use gputrace_schema::{
     CaptureRow, DeviceRow, DeviceTime, GroupRow, HeartbeatRow, KernelRow, MetricRow, PendingRow, ProcessRow,
     Rows, Sample, SnapshotRow, StepRow, SummaryKind, Window, ipc,
 };
+use gputrace_store::now_ns;
 
 use super::rank::Sealed;
 
@@ -35,10 +36,6 @@ const METRICS: [(&str, i64, i64); 12] = [
     ("process_cpu_ns", 1 << 40, 1 << 30),
     ("process_rss_bytes", 8 << 30, 1 << 20),
 ];
-
-fn wall_ns() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64
-}
 
 fn seal(rows: Rows, time_ns: i64) -> anyhow::Result<Sealed> {
     let mut batch = Batch::default();
@@ -71,7 +68,7 @@ impl Plot {
             categories: kernels.iter().map(|(name, _)| kernel_category(name)).collect(),
             kernels,
             ranks,
-            started_ns: wall_ns() + lead.as_nanos() as i64,
+            started_ns: now_ns() + lead.as_nanos() as i64,
             hang_at,
             stall_ns: stall_s * SECOND,
             culprit: ranks / 2,
@@ -227,7 +224,7 @@ impl Story {
     }
 
     pub fn next_batch(&mut self, is_last: bool) -> anyhow::Result<Sealed> {
-        let (mut rows, time_ns, plot) = (Rows::default(), wall_ns(), self.plot);
+        let (mut rows, time_ns, plot) = (Rows::default(), now_ns(), self.plot);
         let progress_ns = plot.hang_ns().map_or(time_ns, |hang_ns| hang_ns.min(time_ns));
         while plot.started_ns + (self.step + 1) * SECOND <= progress_ns {
             self.run_step(&mut rows);
