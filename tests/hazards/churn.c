@@ -17,7 +17,10 @@ static void handle(int number) { nvtxMarkA("in a handler"); }
 // Under Valgrind the agent may start later than a first event waits for. Until then a range has no id.
 static void await_agent(void) {
     nvtxRangeId_t range;
-    while (!(range = nvtxRangeStartA("started"))) usleep(10000);
+    for (int tries = 0; !(range = nvtxRangeStartA("started")); tries++) {
+        if (tries == 6000) fputs("the agent has not started in a minute\n", stderr), exit(2);
+        usleep(10000);
+    }
     nvtxRangeEnd(range);
 }
 
