@@ -145,7 +145,7 @@ def test_what_is_not_there_is_named(site):
         with pytest.raises(error, match=message):
             gputrace.scan(*arguments)
     bare = site.call(sys.executable, "-S", "-c", f"import gputrace; gputrace.connect({str(site.store)!r})", status=1)
-    assert bare.stderr.endswith("this needs duckdb: pip install 'gputrace[duckdb]'\n")
+    assert bare.stderr.endswith("this needs duckdb: pip install duckdb\n")
 
 
 @pytest.mark.conda

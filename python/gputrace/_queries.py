@@ -51,7 +51,7 @@ def _view(store: Store, table: str) -> str:
 def connect(store: str | os.PathLike[str], job: str | None = None) -> duckdb.DuckDBPyConnection:
     """DuckDB, with a view of each table of a folder or an `s3://` URL. With a job, only its files are listed."""
     found = Store(store, job)
-    database: duckdb.DuckDBPyConnection = require("duckdb", "duckdb").connect()
+    database: duckdb.DuckDBPyConnection = require("duckdb").connect()
     if found.s3:
         database.register_filesystem(found.s3)
     for table in found.tables:
@@ -60,13 +60,13 @@ def connect(store: str | os.PathLike[str], job: str | None = None) -> duckdb.Duc
 
 
 def _scan_files(store: Store, table: str) -> polars.LazyFrame:
-    pl = require("polars", "polars")
+    pl = require("polars")
     frame: polars.LazyFrame = pl.scan_parquet(f"{store.folder(table)}/", glob=False, hive_partitioning=True)
     return frame if store.job is None else frame.with_columns(job=pl.lit(store.job))
 
 
 def _frame(store: Store, table: str) -> polars.LazyFrame:
-    pl, key = require("polars", "polars"), ["job", "process"]
+    pl, key = require("polars"), ["job", "process"]
     processes = _scan_files(store, "processes").sort("revision", "time_ns").unique(key, keep="last")
     if table == "processes":
         return processes

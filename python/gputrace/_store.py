@@ -13,11 +13,11 @@ JOB_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 NO_JOB = "none"
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"this needs {module}: pip install 'gputrace[{extra}]'") from error
+        raise ImportError(f"this needs {module}: pip install {module}") from error
 
 
 class Store:
@@ -28,7 +28,7 @@ class Store:
             endpoint = os.environ.get("AWS_ENDPOINT")
             # With a cache of listings, a running job would seem to stand still.
             options = {"use_listings_cache": False, "skip_instance_cache": True, "endpoint_url": endpoint}
-            self.s3 = require("s3fs", "s3").S3FileSystem(**options)
+            self.s3 = require("s3fs").S3FileSystem(**options)
         elif "://" in self.root:
             raise ValueError(f"{self.root!r} is neither a folder nor an s3:// URL")
         else:
