@@ -172,6 +172,7 @@ fn names_past_the_cap_are_folded_and_still_counted() {
     (0..2000).for_each(|number| window.add(range_sample(&format!("request {number}x"), 3)));
     let batch = closed(window);
     let rows: Vec<_> = SummaryRow::read(&batch).unwrap().collect();
-    assert_eq!((rows.len(), rows[512].name), (513, "(other)"));
+    let folded = rows.iter().find(|row| row.name == "(other)").unwrap();
+    assert_eq!((rows.len(), folded.count), (513, Some(2000 - 512)));
     assert_eq!(rows.iter().map(|row| row.total_ns.unwrap()).sum::<i64>(), 6000);
 }
