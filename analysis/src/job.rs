@@ -287,6 +287,11 @@ impl Job {
         Some(&self.comms[operation.comm.get()? as usize])
     }
 
+    /// When any rank was last heard from.
+    pub fn alive_ns(&self) -> i64 {
+        self.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0)
+    }
+
     pub fn index_of(&self, rank: i32) -> Option<usize> {
         self.ranks.binary_search_by_key(&Some(rank), |found| found.rank).ok()
     }

@@ -80,7 +80,7 @@ async fn load_operations(source: &Source<'_>, selection: &Selection) -> Result<(
     let (mut job, mut names) = (members::load(source).await?, Names::default());
     super::load_steps(source, &mut job, &mut names).await?;
     expired::note(source, &mut job);
-    let since_ns = super::since_ns(&job, selection);
+    let since_ns = super::since_ns(&job, selection)?;
     let (asked, _) = super::steps_asked(&job, selection, since_ns)?;
     let wanted: Vec<_> = job.ranks.iter().map(|rank| Part::of(rank, asked.clone(), since_ns)).collect();
     let mut known = comms::load(source, &mut job, &mut names).await?;

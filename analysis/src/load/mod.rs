@@ -115,7 +115,7 @@ async fn load_from(source: Source<'_>, selection: &Selection) -> Result<Job> {
     let mut names = Names::default();
     load_steps(&source, &mut job, &mut names).await?;
 
-    let since_ns = since_ns(&job, selection).max(expired::note(&source, &mut job));
+    let since_ns = since_ns(&job, selection)?.max(expired::note(&source, &mut job));
     let (asked, share_asked) = steps_asked(&job, selection, since_ns)?;
     let parts_of =
         |job: &Job| Vec::from_iter(job.ranks.iter().map(|rank| Part::of(rank, asked.clone(), since_ns)));
@@ -183,13 +183,16 @@ async fn load_from(source: Source<'_>, selection: &Selection) -> Result<Job> {
     Ok(job)
 }
 
-fn since_ns(job: &Job, selection: &Selection) -> i64 {
+fn since_ns(job: &Job, selection: &Selection) -> Result<i64> {
     match selection.since {
-        Some(Since::UnixNs(time_ns)) => time_ns,
-        Some(Since::BackNs(back_ns)) => {
-            job.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0).saturating_sub(back_ns)
+        // An empty choice would pass for a healthy job.
+        Some(Since::UnixNs(time_ns)) if time_ns > job.alive_ns() => {
+            let before = crate::words::duration(time_ns.saturating_sub(job.alive_ns()));
+            Err(Error::NotFound(format!("job {} was last heard from {before} before that time", job.name)))
         }
-        None => i64::MIN,
+        Some(Since::UnixNs(time_ns)) => Ok(time_ns),
+        Some(Since::BackNs(back_ns)) => Ok(job.alive_ns().saturating_sub(back_ns)),
+        None => Ok(i64::MIN),
     }
 }
 
@@ -248,17 +251,6 @@ fn steps_asked(job: &Job, selection: &Selection, since_ns: i64) -> Result<(Range
     let steps =
         job.ranks.iter().map(|rank| &rank.steps[..]).max_by_key(|steps| steps.len()).unwrap_or_default();
     let asked = selection.steps.clone().unwrap_or(i64::MIN..=i64::MAX);
-    // An empty choice would pass for a healthy job.
-    let alive_ns = job.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0);
-    if let Some(Since::UnixNs(time_ns)) = selection.since
-        && time_ns > alive_ns
-    {
-        let before = crate::words::duration(time_ns.saturating_sub(alive_ns));
-        return Err(Error::NotFound(format!(
-            "job {} was last heard from {before} before that time",
-            job.name
-        )));
-    }
     let (Some(first), Some(last)) = (steps.first(), steps.last()) else {
         return match selection.steps {
             Some(_) => Err(Error::NotFound(format!("job {} has no marked steps to choose from", job.name))),

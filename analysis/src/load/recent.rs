@@ -55,7 +55,7 @@ pub async fn load(mut source: Source<'_>, heard_ns: Option<i64>, purpose: Purpos
     source.reaches.set(Table::Gaps, Reach { rows: 200_000, ..Reach::ALL });
     source.reaches.set(Table::Stacks, Reach { rows: 5_000_000, ..Reach::ALL });
     let job = members::load(&source).await?;
-    let alive_ns = job.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0);
+    let alive_ns = job.alive_ns();
     let heard_ns = heard_ns.unwrap_or(alive_ns.min(source.listing.ledger.time_ns));
     let mut tail = Tail { source, job, names: Names::default(), heard_ns };
 
