@@ -25,12 +25,6 @@ impl RetentionChoice {
     }
 }
 
-fn number_and_unit(text: &str) -> Option<(f64, &str)> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    Some((number.parse().ok().filter(|&number| number > 0.0)?, unit.trim()))
-}
-
 /// Zero and a bare number are refused: a misreading of either would delete everything.
 pub fn age(text: &str) -> Result<Duration, &'static str> {
     let units = [
@@ -42,7 +36,9 @@ pub fn age(text: &str) -> Result<Duration, &'static str> {
         ("d", 86_400.0),
         ("w", 604_800.0),
     ];
-    number_and_unit(text)
+    gputrace_recorder::number_and_unit(text)
+        // `6M` may well mean months.
+        .filter(|_| !text.contains(char::is_uppercase))
         .and_then(|(number, unit)| Some(number * units.iter().find(|(name, _)| *name == unit)?.1))
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .ok_or("expected a length above zero with its unit, such as 90s, 10m, 12h or 30d")
@@ -68,4 +64,10 @@ pub fn deeds(outcome: &Outcome) -> Vec<String> {
     let expired = (outcome.expired.files + outcome.expired_jobs > 0)
         .then(|| format!("expired {}{}", files(outcome.expired), jobs.unwrap_or_default()));
     merged.into_iter().chain(expired).collect()
+}
+
+#[test]
+fn an_age_that_could_be_misread_is_refused() {
+    assert_eq!(["6m", "1.5 d"].map(age), [360, 129_600].map(|seconds| Ok(Duration::from_secs(seconds))));
+    assert!(["6M", "6", "0d", "-1d", "1y"].into_iter().all(|text| age(text).is_err()));
 }

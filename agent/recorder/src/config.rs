@@ -176,7 +176,8 @@ fn selection(text: &str) -> Option<Selection> {
     (!ranges.is_empty()).then_some(Selection(Some(ranges)))
 }
 
-fn number_and_unit(text: &str) -> Option<(f64, String)> {
+/// The number is above zero, and the unit in lower case.
+pub fn number_and_unit(text: &str) -> Option<(f64, String)> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     Some((number.trim().parse().ok().filter(|&number| number > 0.0)?, unit.to_ascii_lowercase()))
 }
@@ -231,6 +232,14 @@ mod tests {
             (config.stall.as_secs(), config.spool_bytes, config.ring_bytes),
             (90, 2 << 30, Some(8 << 20))
         );
+    }
+
+    #[test]
+    fn each_prefix_of_a_size_is_a_power_of_1024() {
+        for (power, prefix) in (1..).zip(["K", "m", "G", "T", "P"]) {
+            let sizes = ["", "B", "iB"].map(|suffix| size(&format!("1.5{prefix}{suffix}")));
+            assert_eq!(sizes, [Some(3 << (10 * power - 1)); 3]);
+        }
     }
 
     #[test]
