@@ -1,7 +1,8 @@
 //! Checks a request from the network and decodes its rows.
 
-use gputrace_proto::{self as proto, PushRequest, REFUSED_BATCH_KEY, TableRows};
-use gputrace_schema::ipc::{self, MAX_DECODED_BYTES, Received};
+use bytes::Bytes;
+use gputrace_proto::{self as proto, PushRequest, REFUSED_BATCH_KEY};
+use gputrace_schema::ipc::{Frames, MAX_DECODED_BYTES, Received};
 use gputrace_schema::{JobName, Table};
 use gputrace_store::{Ending, Member};
 use tonic::Status;
@@ -60,7 +61,7 @@ pub struct Envelope {
     pub delivery: Delivery,
     pub decoded_bytes: usize,
     pub objects: Vec<proto::CodeObject>,
-    frames: Vec<(Table, TableRows)>,
+    frames: Vec<(Table, Frames<Bytes>)>,
 }
 
 pub fn refuse_batch(seq: u64, cause: impl std::fmt::Display) -> Status {
@@ -118,9 +119,10 @@ impl Envelope {
                 unknown_tables.push(frame.table.chars().take(64).collect());
                 continue;
             };
-            decoded_bytes += ipc::decoded_size(&frame.rows)
+            let rows = Frames::of(frame.rows)
                 .map_err(|error| refuse_batch(seq, format!("table `{}`: {error}", table.name())))?;
-            frames.push((table, frame));
+            decoded_bytes += rows.decoded_bytes();
+            frames.push((table, rows));
         }
         if decoded_bytes > MAX_DECODED_BYTES {
             let cause = format!("it decompresses to {decoded_bytes} bytes; the limit is {MAX_DECODED_BYTES}");
@@ -158,13 +160,14 @@ impl Envelope {
     }
 
     pub fn compressed_bytes(&self) -> usize {
-        self.frames.iter().map(|(_, frame)| frame.rows.len()).sum()
+        self.frames.iter().map(|(_, rows)| rows.compressed_bytes()).sum()
     }
 
     pub fn decode(self) -> Result<Delivery, Status> {
         let mut delivery = self.delivery;
-        for (table, frame) in self.frames {
-            let rows = Received::of(table, &frame.rows)
+        for (table, rows) in self.frames {
+            let rows = rows
+                .receive(table)
                 .map_err(|error| refuse_batch(delivery.seq, format!("table `{}`: {error}", table.name())))?;
             delivery.tables.extend((rows.count() > 0).then_some((table, rows)));
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gputrace_proto::{Ack, Order};
 use gputrace_schema::ipc::Received;
 use gputrace_schema::{JobName, Table};
-use gputrace_store::{Committed, EncodedFile, JobLog, Part, encode_received};
+use gputrace_store::{Committed, EncodedFile, JobLog, Part, count_rows, encode_received};
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -141,23 +141,19 @@ async fn gather(
     gathered
 }
 
-fn count(parts: &[Part<Received>]) -> usize {
-    parts.iter().map(|part| part.rows.count()).sum()
-}
-
 /// The largest table has a thread to itself, since a job's next commit waits for this one.
 async fn encode(
     tables: impl IntoIterator<Item = (Table, Vec<Part<Received>>)>,
 ) -> Result<Vec<EncodedFile>, String> {
     let mut others = Vec::from_iter(tables);
-    others.sort_by_cached_key(|(_, parts)| count(parts));
+    others.sort_by_cached_key(|(_, parts)| count_rows(parts));
     let (largest, mut files) = (Vec::from_iter(others.pop()), Vec::new());
-    let tasks = [largest, others].map(|tables| {
+    let start = |tables: Vec<(Table, _)>| {
         spawn_blocking(|| {
             Vec::from_iter(tables.into_iter().map(|(table, parts)| encode_received(table, parts)))
         })
-    });
-    for task in tasks {
+    };
+    for task in Vec::from_iter([largest, others].into_iter().filter(|tables| !tables.is_empty()).map(start)) {
         files.extend(task.await.map_err(|error| error.to_string())?);
     }
     files.into_iter().collect::<Result<_, _>>().map_err(|error| error.to_string())
@@ -186,7 +182,7 @@ async fn commit(
         if plan.changes.progress.is_empty() {
             return Ok(orders);
         }
-        let rows: usize = plan.parts.values().map(|parts| count(parts)).sum();
+        let rows: usize = plan.parts.values().map(|parts| count_rows(parts)).sum();
         let files = encode(plan.parts).await?;
         let bytes: usize = files.iter().map(EncodedFile::size).sum();
         if log.commit(files, plan.changes).await.map_err(|error| error.to_string())? == Committed::Yes {

@@ -7,8 +7,13 @@ use prost::Message;
 pub fn check(mut bytes: &[u8]) {
     gputrace_aggregator::fuzz::store(std::iter::from_fn(|| {
         let mut request = PushRequest::decode_length_delimited(&mut bytes).ok()?;
+        let is_one_frame = request.urgent;
         for frame in request.batch.iter_mut().flat_map(|batch| &mut batch.tables) {
-            frame.rows = ipc::compress(&frame.rows).expect("any bytes compress").into();
+            let rows = match is_one_frame {
+                true => zstd::bulk::compress(&frame.rows, 1).ok(),
+                false => ipc::compress(&frame.rows).ok(),
+            };
+            frame.rows = rows.expect("any bytes compress").into();
         }
         Some(request)
     }));

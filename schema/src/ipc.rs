@@ -14,7 +14,7 @@ use arrow_schema::{ArrowError, Schema};
 use zstd::bulk::{Compressor, Decompressor};
 use zstd::zstd_safe::{find_frame_compressed_size, get_frame_content_size};
 
-use crate::small::Head;
+use crate::small::{Head, head_bytes};
 use crate::{SmallRows, Table, byte_split};
 
 /// With this key in its metadata, a batch's 64-bit columns are laid out as `byte_split` says.
@@ -62,7 +62,7 @@ pub fn encode(batch: &RecordBatch) -> Result<Vec<u8>, IpcError> {
 
 /// What repeats gets a frame of its own, which a server can know by its bytes.
 pub fn compress(stream: &[u8]) -> Result<Vec<u8>, IpcError> {
-    let (head, rows) = stream.split_at(crate::small::head_bytes(stream).unwrap_or(0));
+    let (head, rows) = stream.split_at(head_bytes(stream).unwrap_or(0));
     let mut zstd = Compressor::new(1)?;
     let head = zstd.compress(head)?;
     // Huffman's tables would cost the server more than these few rows do, and save little.
@@ -71,28 +71,68 @@ pub fn compress(stream: &[u8]) -> Result<Vec<u8>, IpcError> {
     Ok([head, zstd.compress(rows)?].concat())
 }
 
-/// The head's and the rows', or with only one frame, none and that.
-fn frames(bytes: &[u8]) -> (Option<&[u8]>, &[u8]) {
-    let first = find_frame_compressed_size(bytes).ok().and_then(|size| bytes.split_at_checked(size));
-    first.filter(|(_, rest)| !rest.is_empty()).map_or((None, bytes), |(head, rest)| (Some(head), rest))
-}
-
 fn stated_size(frame: &[u8]) -> Result<u64, IpcError> {
     get_frame_content_size(frame).ok().flatten().ok_or(IpcError::NotZstd)
 }
 
-/// The memory that `decode` will need, found without decompressing.
-pub fn decoded_size(bytes: &[u8]) -> Result<usize, IpcError> {
-    let (head, rows) = frames(bytes);
-    match head.map_or(Ok(0), stated_size)?.saturating_add(stated_size(rows)?) {
-        size if size <= MAX_DECODED_BYTES as u64 => Ok(size as usize),
-        size => Err(IpcError::TooLarge(size)),
+/// A table that is still compressed, and states a size within the limit.
+pub struct Frames<B> {
+    bytes: B,
+    /// Where the rows' frame begins, which is 0 if there is no other.
+    cut: usize,
+    decoded_bytes: usize,
+}
+
+impl<B: AsRef<[u8]>> Frames<B> {
+    pub fn of(bytes: B) -> Result<Self, IpcError> {
+        let all = bytes.as_ref();
+        let cut = find_frame_compressed_size(all).ok().filter(|&size| size < all.len()).unwrap_or(0);
+        let head_size = if cut > 0 { stated_size(all)? } else { 0 };
+        match head_size.saturating_add(stated_size(&all[cut..])?) {
+            size if size <= MAX_DECODED_BYTES as u64 => Ok(Self { bytes, cut, decoded_bytes: size as usize }),
+            size => Err(IpcError::TooLarge(size)),
+        }
+    }
+
+    pub fn compressed_bytes(&self) -> usize {
+        self.bytes.as_ref().len()
+    }
+
+    /// The memory that decoding will need.
+    pub fn decoded_bytes(&self) -> usize {
+        self.decoded_bytes
+    }
+
+    /// `decode`, for a server. It keeps state that is not safe across a fork.
+    pub fn receive(&self, table: Table) -> Result<Received, IpcError> {
+        thread_local!(static ZSTD: RefCell<Decompressor<'static>> = RefCell::default());
+        let decompress = |frame: &[u8]| -> Result<_, IpcError> {
+            let size = stated_size(frame)? as usize;
+            Ok(ZSTD.with_borrow_mut(|zstd| zstd.decompress(frame, size))?)
+        };
+        let (head, rows) = self.bytes.as_ref().split_at(self.cut);
+        let mut rows = decompress(rows)?;
+        let head = if head.is_empty() {
+            let rest = rows.split_off(head_bytes(&rows).unwrap_or(0));
+            let mut head = std::mem::replace(&mut rows, rest);
+            head.shrink_to_fit();
+            Head::new(table, head)
+        } else {
+            Head::of(table, head, decompress)?
+        };
+        match SmallRows::of(table, &head, rows) {
+            Ok(rows) => Ok(Received::Small(rows.into())),
+            Err(rows) => {
+                decode_stream(table, &mut [head.stream.clone(), Buffer::from_vec(rows)]).map(Received::Batch)
+            }
+        }
     }
 }
 
 /// Decodes and validates bytes that came from the network.
 pub fn decode(table: Table, bytes: &[u8]) -> Result<RecordBatch, IpcError> {
-    decode_stream(table, &mut [Buffer::from_vec(zstd::bulk::decompress(bytes, decoded_size(bytes)?)?)])
+    let stream = zstd::bulk::decompress(bytes, Frames::of(bytes)?.decoded_bytes)?;
+    decode_stream(table, &mut [Buffer::from_vec(stream)])
 }
 
 /// Sound rows of one table.
@@ -103,24 +143,6 @@ pub enum Received {
 }
 
 impl Received {
-    /// `decode`, for a server. It keeps state that is not safe across a fork.
-    pub fn of(table: Table, bytes: &[u8]) -> Result<Self, IpcError> {
-        thread_local!(static ZSTD: RefCell<Decompressor<'static>> = RefCell::default());
-        let (Some(head), rows) = frames(bytes) else { return decode(table, bytes).map(Self::Batch) };
-        decoded_size(bytes)?;
-        let decompress = |frame: &[u8]| {
-            let size = stated_size(frame)? as usize;
-            Ok(ZSTD.with_borrow_mut(|zstd| zstd.decompress(frame, size))?)
-        };
-        let head = Head::of(table, head, decompress)?;
-        match SmallRows::of(table, &head, decompress(rows)?) {
-            Ok(rows) => Ok(Self::Small(rows.into())),
-            Err(rows) => {
-                decode_stream(table, &mut [head.stream.clone(), Buffer::from_vec(rows)]).map(Self::Batch)
-            }
-        }
-    }
-
     pub fn count(&self) -> usize {
         match self {
             Self::Small(rows) => rows.count(),

@@ -17,6 +17,10 @@ fn range_sample(name: &str, duration_ns: i64) -> Sample<'_> {
     Sample::of(SummaryKind::Range, name, Some(duration_ns))
 }
 
+fn receive(table: Table, bytes: &[u8]) -> Result<Received, ipc::IpcError> {
+    ipc::Frames::of(bytes)?.receive(table)
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -63,14 +67,14 @@ proptest! {
             rows.push(&HeartbeatRow { time_ns: *time_ns, stalled: *stalled, open: *open, attrs: attrs.as_deref(), ..HeartbeatRow::default() });
         }
         let frame = ipc::encode(&rows.finish().next().unwrap().1).unwrap();
-        prop_assert!(matches!(Received::of(Table::Heartbeats, &frame), Ok(Received::Small(_))));
+        prop_assert!(matches!(receive(Table::Heartbeats, &frame), Ok(Received::Small(_))));
         let damaged = damage.into_iter().map(|(place, byte)| {
             let mut stream = zstd::bulk::decompress(&frame, 1 << 20).unwrap();
             *place.get_mut(&mut stream) = byte;
             ipc::compress(&stream).unwrap()
         });
         for frame in damaged.chain([frame.clone()]) {
-            let Ok(small @ Received::Small(_)) = Received::of(Table::Heartbeats, &frame) else { continue };
+            let Ok(small @ Received::Small(_)) = receive(Table::Heartbeats, &frame) else { continue };
             let ours = small.to_batch(Table::Heartbeats);
             if let Ok(arrows) = ipc::decode(Table::Heartbeats, &frame) {
                 let mut expected = Vec::from_iter(HeartbeatRow::read(&arrows).unwrap());
@@ -88,12 +92,16 @@ proptest! {
         let stream = zstd::decode_all(&*ipc::encode(&rows.finish().next().unwrap().1).unwrap()).unwrap();
         let (first, second) = stream.split_at(cut.index(stream.len()));
         let frames = [first, second].map(|piece| zstd::bulk::compress(piece, 1).unwrap()).concat();
-        prop_assert_eq!(ipc::decoded_size(&frames).unwrap(), stream.len());
+        prop_assert_eq!(ipc::Frames::of(&frames).unwrap().decoded_bytes(), stream.len());
+        let whole = receive(Table::Ranges, &zstd::bulk::compress(&stream, 1).unwrap()).unwrap();
+        prop_assert!(matches!(whole, Received::Small(_)));
+        let whole = whole.to_batch(Table::Ranges);
+        prop_assert_eq!(&Vec::from_iter(RangeRow::read(&whole).unwrap()), &sent);
         // The second time, the first frame is known.
         for _ in 0..2 {
-            let batch = Received::of(Table::Ranges, &frames).unwrap().to_batch(Table::Ranges);
+            let batch = receive(Table::Ranges, &frames).unwrap().to_batch(Table::Ranges);
             prop_assert_eq!(&Vec::from_iter(RangeRow::read(&batch).unwrap()), &sent);
-            prop_assert!(Received::of(Table::Steps, &frames).is_err());
+            prop_assert!(receive(Table::Steps, &frames).is_err());
         }
     }
 
@@ -108,7 +116,7 @@ proptest! {
             window.add(Sample { comm: Some(&comm), ..Sample::of(SummaryKind::Collective, "all_reduce", None) });
             let sent = closed(window);
             let mut frames = ipc::encode(&sent).unwrap();
-            let Ok(small @ Received::Small(_)) = Received::of(Table::Summaries, &frames) else { panic!("it is small") };
+            let Ok(small @ Received::Small(_)) = receive(Table::Summaries, &frames) else { panic!("it is small") };
             assert!(SummaryRow::read(&small.to_batch(Table::Summaries)).unwrap().eq(SummaryRow::read(&sent).unwrap()));
             let rows = frames.split_off(zstd::zstd_safe::find_frame_compressed_size(&frames).unwrap());
             (frames, rows)
@@ -130,7 +138,7 @@ proptest! {
                     rows.push(&own[own.len() - 1]);
                 }
                 let frame = ipc::encode(&rows.finish().next().unwrap().1).unwrap();
-                let Ok(Received::Small(rows)) = Received::of(Table::Heartbeats, &frame) else { panic!("it is small") };
+                let Ok(Received::Small(rows)) = receive(Table::Heartbeats, &frame) else { panic!("it is small") };
                 small.push(rows);
             }
             own.sort_by_key(|row| row.time_ns);

@@ -58,6 +58,10 @@ impl<R> Part<R> {
     }
 }
 
+pub fn count_rows(parts: &[Part<Received>]) -> usize {
+    parts.iter().map(|part| part.rows.count()).sum()
+}
+
 /// This is processor work: call it off an async runtime's threads.
 pub fn encode(table: Table, mut parts: Vec<Part>) -> Result<EncodedFile> {
     parts.sort_by_key(Part::order);
@@ -87,14 +91,13 @@ pub fn encode_received(table: Table, mut parts: Vec<Part<Received>>) -> Result<E
 
 /// About a page at a time, so that the rows are never all in memory twice.
 fn write_small(table: Table, parts: &[Part<Received>]) -> std::result::Result<Vec<u8>, ParquetError> {
-    let count = |own: &[Part<Received>]| own.iter().map(|part| part.rows.count()).sum::<usize>();
     let mut processes = parts.chunk_by(|one, other| one.order() == other.order()).peekable();
     let mut file = writer(table)?;
     while processes.peek().is_some() {
         let mut taken = 0;
         let next = || {
-            let own = processes.next_if(|own| taken == 0 || taken + count(own) <= PAGE_ROWS)?;
-            taken += count(own);
+            let own = processes.next_if(|own| taken == 0 || taken + count_rows(own) <= PAGE_ROWS)?;
+            taken += count_rows(own);
             let small = own.iter().filter_map(|part| match &part.rows {
                 Received::Small(rows) => Some(&**rows),
                 Received::Batch(_) => None,
@@ -244,6 +247,7 @@ fn properties(table: Table) -> WriterProperties {
 
 #[cfg(test)]
 mod tests {
+    use gputrace_schema::ipc::{self, Frames};
     use gputrace_schema::{RangeRow, Row, Rows, owners};
     use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
@@ -272,8 +276,7 @@ mod tests {
         for (rank, count) in (0..).zip(counts) {
             for starts in Vec::from_iter((0..count).rev().map(Some)).chunks(2000) {
                 let Part { process, rank, attempt, rows } = part(Some(rank), starts);
-                let rows =
-                    Received::of(Table::Ranges, &gputrace_schema::ipc::encode(&rows).unwrap()).unwrap();
+                let rows = Frames::of(ipc::encode(&rows).unwrap()).unwrap().receive(Table::Ranges).unwrap();
                 assert!(matches!(rows, Received::Small(_)));
                 parts.push(Part { process, rank, attempt, rows });
             }

@@ -28,7 +28,7 @@ mod upkeep;
 pub use commit::{Committed, JobLog};
 pub use compact::Compaction;
 pub use error::{Result, StoreError};
-pub use file::{EncodedFile, Part, encode, encode_received};
+pub use file::{EncodedFile, Part, count_rows, encode, encode_received};
 pub use ledger::{Changes, Ending, Ledger, Member, Noted, Progress};
 pub use listing::{Expired, Listing};
 pub use objects::ObjectName;

@@ -52,6 +52,10 @@ impl Kept {
 }
 
 impl Head {
+    pub fn new(table: Table, stream: Vec<u8>) -> Arc<Self> {
+        Arc::new(Self { texts: all_texts(table, &stream), stream: Buffer::from_vec(stream) })
+    }
+
     pub fn of(
         table: Table,
         frame: &[u8],
@@ -63,8 +67,7 @@ impl Head {
             return Ok(head.clone());
         }
         drop(kept);
-        let stream = Buffer::from_vec(decompress(frame)?);
-        let head = Arc::new(Self { texts: all_texts(table, &stream), stream });
+        let head = Self::new(table, decompress(frame)?);
         KEPT.write().unwrap_or_else(PoisonError::into_inner).add(table, frame, &head);
         Ok(head)
     }
