@@ -129,6 +129,9 @@ class Site:
             assert query(self.store, finding["query"]) or not finding["ranks"], finding
         return report
 
+    def objects(self, path, *options, status=0):
+        return json.loads(self.gputrace("objects", path, "--json", *options, status=status).stdout)
+
     def query(self, sql):
         return query(self.store, sql)
 

@@ -28,10 +28,6 @@ def cuda(site, tool, *arguments):
     return site.call(CUDA / "bin" / tool, *arguments).stdout
 
 
-def listed(site, path, *options, status=0):
-    return json.loads(site.gputrace("objects", path, "--json", *options, status=status).stdout)
-
-
 def resource_usage(site, path):
     """For each cubin, the figures of each kernel. Only kernels have a bank of parameters."""
     figures = r" Function (\S+):\n  REG:(\d+) STACK:(\w+) SHARED:(\d+) LOCAL:(\d+) .*CONSTANT\[0\]:(\d+)"
@@ -46,7 +42,7 @@ def assert_agrees(site, path):
     path, ours, theirs = site.folder / path, site.folder / "ours", site.folder / "theirs"
     theirs.mkdir()
     try:
-        objects = listed(site, path, "--extract", ours)
+        objects = site.objects(path, "--extract", ours)
         assert {file.name for file in ours.iterdir()} == {f"{it['sha256']}.{it['kind']}" for it in objects}
         cubins = [it for it in objects if it["kind"] == "cubin"]
         extract = [CUDA / "bin" / "cuobjdump", "-xelf", "all", path]
@@ -107,7 +103,7 @@ def test_suffixes_in_a_fatbin_and_in_bare_cubins(site):
     assert [it["arch"] for it in objects] == re.findall(r"arch = (\S+)", cuda(site, "cuobjdump", "built"))
     site.gputrace("objects", "built", "--extract", "bare")
     for it in objects:
-        [bare] = listed(site, f"bare/{it['sha256']}.{it['kind']}")
+        [bare] = site.objects(f"bare/{it['sha256']}.{it['kind']}")
         arch = it["arch"].removesuffix("f") if it["kind"] == "cubin" else it["arch"]
         assert bare == {**it, "arch": arch, "offset": 0, "compression": None}
 
@@ -125,7 +121,7 @@ def test_object_files_archives_and_programs(site):
     cuda(site, "nvcc", "-arch=sm_80", "-cudadevrt=none", f"-L{CUDA / 'lib'}", "kernels.o", "main.o", "-o", "program")
     site.call("ar", "rc", "both.a", "kernels.o", "main.o")
     units = [it["sha256"] for name in ("kernels.o", "main.o") for it in assert_agrees(site, name)]
-    assert [it["sha256"] for it in listed(site, "both.a")] == units
+    assert [it["sha256"] for it in site.objects("both.a")] == units
     assert set(units) <= {it["sha256"] for it in assert_agrees(site, "program")}
 
 
@@ -135,7 +131,7 @@ def test_relocatable_code_before_and_after_linking(site):
     inputs = {it["sha256"] for name in ("kernels.o", "main.o") for it in assert_agrees(site, name)}
     [linked] = assert_agrees(site, "program")
     assert [kernel["demangled"] for kernel in linked["kernels"] if kernel["stack_bytes"] is None] == ["recursive(int*)"]
-    assert {it["sha256"] for it in listed(site, "program", "--all")} == {linked["sha256"], *inputs}
+    assert {it["sha256"] for it in site.objects("program", "--all")} == {linked["sha256"], *inputs}
     assert "--all adds the 4 relocatable objects" in site.gputrace("objects", "program").stderr
 
 
@@ -163,12 +159,12 @@ def test_padding_does_not_change_the_hash(site, small, compress):
     cubin = small[1].read_bytes()
     small[1].write_bytes(cubin + bytes(3))
     [packed] = assert_agrees(site, pack(site, ("elf", 80, small[1]), compress=compress))
-    assert packed["sha256"] == listed(site, small[1])[0]["sha256"] == hashlib.sha256(cubin).hexdigest()
+    assert packed["sha256"] == site.objects(small[1])[0]["sha256"] == hashlib.sha256(cubin).hexdigest()
 
 
 def test_text_shows_each_kernels_figures(site):
     cuda(site, "nvcc", "-cubin", "-arch=sm_80", KERNELS, "-o", "built")
-    [cubin] = listed(site, "built")
+    [cubin] = site.objects("built")
     _, header, *rows, _, summary = site.gputrace("objects", "built").stdout.splitlines()
     assert (header.split(), summary) == (["REGISTERS", "SHARED", "LOCAL", "STACK", "KERNEL"], "1 cubin (sm_80)")
     fields = ["registers", "shared_bytes", "local_bytes", "stack_bytes"]
@@ -179,7 +175,7 @@ def test_text_shows_each_kernels_figures(site):
 def test_ptx_as_windows_saves_it_and_from_a_pipe(site):
     text = "\ufeff// Größe\r\n/* .entry no() {} */\r\n" + SMALL_PTX.replace("\n", "\r\n")
     (site.folder / "Kernel (copy).TXT").write_bytes(text.encode())
-    [ptx] = listed(site, "Kernel (copy).TXT")
+    [ptx] = site.objects("Kernel (copy).TXT")
     assert (ptx["arch"], ptx["version"], [kernel["name"] for kernel in ptx["kernels"]]) == ("sm_80", "8.0", ["first"])
     assert json.loads(finish(site.start(GPUTRACE, "objects", "/dev/stdin", "--json"), stdin=text).stdout) == [ptx]
 
@@ -200,7 +196,7 @@ def test_names_stay_text(site, small):
 )
 def test_a_damaged_entry_is_reported_and_the_rest_is_read(site, small, field, message):
     path = pack(site, ("elf", 80, small[1]), ("ptx", 80, small[0]), compress=True)
-    whole, damaged = listed(site, path), bytearray(path.read_bytes())
+    whole, damaged = site.objects(path), bytearray(path.read_bytes())
     struct.pack_into("<H", damaged, FIRST_ENTRY + field, 0xFFFF)
     path.write_bytes(damaged)
     result = site.gputrace("objects", path, "--json", status=1)
@@ -210,9 +206,9 @@ def test_a_damaged_entry_is_reported_and_the_rest_is_read(site, small, field, me
 
 def test_cut_off_files(site, small):
     archive = CUDA / "lib" / "libcudadevrt.a"
-    whole = listed(site, archive)
+    whole = site.objects(archive)
     (site.folder / "cut.a").write_bytes(archive.read_bytes()[: whole[2]["offset"] + 100])
-    assert listed(site, "cut.a", status=1) == whole[:2]
+    assert site.objects("cut.a", status=1) == whole[:2]
     for path in (site.folder / "cut.a", *small):
         path.write_bytes(path.read_bytes()[:-3])
         assert "cut off" in site.gputrace("objects", path, status=1).stderr

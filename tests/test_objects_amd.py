@@ -44,10 +44,6 @@ def build(site, output, *options, targets=TARGETS):
     return site.folder / output
 
 
-def listed(site, path, *options, status=0):
-    return json.loads(site.gputrace("objects", path, "--json", *options, status=status).stdout)
-
-
 def unbundled(site, bundle, kind="o"):
     """The code for each target, as clang-offload-bundler extracts it."""
     bundler = ["clang-offload-bundler", f"--type={kind}", f"--input={bundle}"]
@@ -87,7 +83,7 @@ def assert_agrees(site, objects, codes):
 @PACKINGS
 def test_a_bundle_and_the_code_extracted_from_it(site, options, compression):
     bundle = build(site, "built.hipfb", "--offload-device-only", *options)
-    objects, codes = listed(site, bundle, "--extract", "out"), unbundled(site, bundle)
+    objects, codes = site.objects(bundle, "--extract", "out"), unbundled(site, bundle)
     assert_agrees(site, objects, codes)
     for it in objects:
         assert it["compression"] == compression
@@ -97,7 +93,7 @@ def test_a_bundle_and_the_code_extracted_from_it(site, options, compression):
         ]
         assert all(any(kernel[field] for kernel in it["kernels"]) for field in ["vector_spills", "shared_bytes"])
         assert compression or bundle.read_bytes()[it["offset"] :].startswith(codes[it["arch"]])
-        assert listed(site, f"out/{it['sha256']}.co") == [{**it, "offset": 0, "compression": None}]
+        assert site.objects(f"out/{it['sha256']}.co") == [{**it, "offset": 0, "compression": None}]
 
 
 @PACKINGS
@@ -106,14 +102,14 @@ def test_object_files_archives_and_libraries(site, options, compression):
     hashes = []
     for unit, packed in zip(units, [compression, None]):
         llvm(site, "llvm-objcopy", "--dump-section=.hip_fatbin=section", unit, "copy.o")
-        objects = listed(site, unit)
+        objects = site.objects(unit)
         assert_agrees(site, objects, unbundled(site, "section"))
         assert {it["compression"] for it in objects} == {packed}
         hashes += [it["sha256"] for it in objects]
     site.call("ar", "rc", "both.a", *units)
     llvm(site, "ld.lld", "-shared", *units, "-o", "both.so")
     for path in ("both.a", "both.so"):
-        assert [it["sha256"] for it in listed(site, path)] == hashes
+        assert [it["sha256"] for it in site.objects(path)] == hashes
 
 
 @pytest.mark.parametrize("version", ["4", "5", "6"])
@@ -121,9 +117,9 @@ def test_code_object_versions_and_features(site, version):
     targets = ["gfx908:sramecc-:xnack-", "gfx942:sramecc+", *(["gfx11-generic"] if version == "6" else [])]
     options = [f"-mcode-object-version={version}", "-mllvm", "--amdgpu-force-generic-version=1"]
     bundle = build(site, "built", "--offload-device-only", *options[: 3 if version == "6" else 1], targets=targets)
-    objects = listed(site, bundle, "--extract", "out")
+    objects = site.objects(bundle, "--extract", "out")
     assert_agrees(site, objects, unbundled(site, bundle))
-    bare = [it for file in (site.folder / "out").iterdir() for it in listed(site, file)]
+    bare = [it for file in (site.folder / "out").iterdir() for it in site.objects(file)]
     assert {(it["arch"], it["version"]) for it in bare} == {(target, version) for target in targets}
 
 
@@ -143,7 +139,7 @@ def test_every_processor_is_named_by_its_header(site):
 def test_a_code_object_without_sections(site):
     code = build(site, "built.hsaco", "--offload-device-only", "--no-gpu-bundle-output", targets=["gfx90a"])
     llvm(site, "llvm-objcopy", "--strip-sections", code, "stripped")
-    assert_agrees(site, listed(site, "stripped"), {"gfx90a": (site.folder / "stripped").read_bytes()})
+    assert_agrees(site, site.objects("stripped"), {"gfx90a": (site.folder / "stripped").read_bytes()})
 
 
 @pytest.mark.parametrize("options", [[], ["--offload-device-only", "--gpu-bundle-output", "--offload-compress"]])
@@ -151,12 +147,12 @@ def test_relocatable_code_is_bitcode(site, options):
     path = build(site, "built", "-fgpu-rdc", *options)
     codes = unbundled(site, path, "bc" if options else "o")
     expected = {("bitcode", target, hashlib.sha256(codes[target]).hexdigest()) for target in TARGETS}
-    assert {(it["kind"], it["arch"], it["sha256"]) for it in listed(site, path)} == expected
+    assert {(it["kind"], it["arch"], it["sha256"]) for it in site.objects(path)} == expected
 
 
 def test_text_shows_each_kernels_figures(site):
     bundle = build(site, "built", "--offload-device-only", targets=["gfx90a"])
-    [code] = listed(site, bundle)
+    [code] = site.objects(bundle)
     _, header, *rows, _, summary = site.gputrace("objects", bundle).stdout.splitlines()
     assert header.split() == ["VGPRS", "AGPRS", "SGPRS", "VSPILLS", "SSPILLS", "LDS", "SCRATCH", "KERNEL"]
     assert summary == "1 AMDGPU code object (gfx90a)"
@@ -171,7 +167,7 @@ def test_text_shows_each_kernels_figures(site):
 @PACKINGS
 def test_a_cut_off_bundle_is_reported(site, options, compression):
     bundle = build(site, "built", "--offload-device-only", *options)
-    whole = listed(site, bundle)
+    whole = site.objects(bundle)
     bundle.write_bytes(bundle.read_bytes()[:-3])
     result = site.gputrace("objects", bundle, "--json", status=1)
     assert json.loads(result.stdout) == ([] if compression else whole[:-1])
