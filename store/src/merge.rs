@@ -60,12 +60,16 @@ impl Inputs {
         Ok(Self(inputs))
     }
 
+    /// A row group at a time: in a batch that spanned two dictionaries, every row's text would be copied.
     fn read(&self, columns: &[usize], mut visit: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
         for (bytes, file) in &self.0 {
             let mask = ProjectionMask::roots(file.parquet_schema(), columns.iter().copied());
-            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes.clone(), file.clone());
-            for batch in builder.with_projection(mask).with_batch_size(ROW_GROUP_ROWS).build()? {
-                visit(batch?)?;
+            for group in 0..file.metadata().num_row_groups() {
+                let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes.clone(), file.clone());
+                let builder = builder.with_row_groups(vec![group]).with_projection(mask.clone());
+                for batch in builder.with_batch_size(ROW_GROUP_ROWS).build()? {
+                    visit(batch?)?;
+                }
             }
         }
         Ok(())
