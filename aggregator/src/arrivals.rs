@@ -144,7 +144,7 @@ mod tests {
         let frames = Frames(Vec::from_iter(bytes.chunks(cut).map(Bytes::copy_from_slice)).into_iter());
         let mut arrivals = Arrivals { body: Body::new(frames), ..Arrivals::default() };
         // It has room for one large message.
-        let (pool, mut read) = (Room::new(400_000, 1).arriving, Vec::new());
+        let (pool, mut read) = (Room::new(400_000, 1, Default::default()).arriving, Vec::new());
         loop {
             match arrivals.next(&pool).await {
                 Ok(Some(request)) => read.push((request.sender.unwrap().host.len(), arrivals.room.is_some())),

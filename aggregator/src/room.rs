@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use gputrace_schema::JobName;
+use gputrace_store::Turns;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
@@ -61,14 +62,15 @@ pub struct Room {
     /// Large messages on their way in, from streams whose job is not yet known.
     pub arriving: Pool,
     pub is_short: Notify,
+    turns: Turns,
     max_jobs: usize,
     shares: Mutex<HashMap<JobName, Weak<Share>>>,
 }
 
 impl Room {
-    pub fn new(bytes: usize, max_jobs: usize) -> Self {
+    pub fn new(bytes: usize, max_jobs: usize, turns: Turns) -> Self {
         let (decoded, arriving) = (Pool::of(bytes), Pool::of(bytes / 4));
-        Self { bytes, decoded, arriving, is_short: Notify::new(), max_jobs, shares: Mutex::default() }
+        Self { bytes, decoded, arriving, is_short: Notify::new(), turns, max_jobs, shares: Mutex::default() }
     }
 
     pub fn share_of(&self, job: &JobName) -> Result<Arc<Share>, Status> {
@@ -93,6 +95,7 @@ impl Room {
         let take = async |pool: &Pool| {
             if pool.lacks(bytes) {
                 self.is_short.notify_waiters();
+                self.turns.note_writers_behind();
             }
             pool.clone().take(bytes).await
         };
@@ -119,7 +122,7 @@ impl Room {
 
 #[tokio::test]
 async fn a_job_that_floods_leaves_room_for_another() {
-    let room = Room::new(64 * UNIT, 2);
+    let room = Room::new(64 * UNIT, 2, Turns::default());
     let share = |name: &str| room.share_of(&name.parse().unwrap());
     let (flood, other, mut held) = (share("flood").unwrap(), share("other").unwrap(), Vec::new());
     let at_once = async |share| {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use gputrace_schema::{JobName, printable};
-use gputrace_store::Store;
+use gputrace_store::{Store, Turns};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
@@ -54,12 +54,22 @@ pub struct Options {
     pub summary: bool,
     pub limits: Limits,
     pub metrics: Metrics,
+    /// They are told whenever a batch has to wait for memory.
+    pub turns: Turns,
 }
 
 impl Options {
     pub fn new(token: Option<String>, observer: Arc<dyn Observer>) -> Self {
         let metrics = Metrics::in_registry(&mut Registry::default());
-        Self { token, observer, tls: None, summary: false, limits: Limits::DEFAULT, metrics }
+        Self {
+            token,
+            observer,
+            tls: None,
+            summary: false,
+            limits: Limits::DEFAULT,
+            metrics,
+            turns: Turns::default(),
+        }
     }
 }
 
@@ -113,9 +123,9 @@ pub async fn serve(
     let shared = Arc::new(Shared {
         store,
         authorization: options.token.as_deref().map(gputrace_proto::bearer),
+        room: Room::new(memory_bytes, jobs, options.turns.clone()),
         options,
         jobs: DashMap::new(),
-        room: Room::new(memory_bytes, jobs),
         streams: Arc::new(Semaphore::new(streams.min(Semaphore::MAX_PERMITS))),
         stop: watch::Sender::new(false),
         failed_while_stopping: false.into(),

@@ -46,7 +46,7 @@ pub fn compact(arguments: Arguments) -> anyhow::Result<ExitCode> {
             ensure!(store.jobs().await?.contains(job), "{:?} has no job {job}", store.location());
         }
         store.make_writable().await?;
-        Ok(Upkeep::new(store, Policy { compaction, retention, job: arguments.job, time_limit: None })
+        Ok(Upkeep::new(store, Policy { compaction, retention, job: arguments.job, ..Policy::default() })
             .pass()
             .await)
     })?;

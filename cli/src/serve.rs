@@ -161,6 +161,7 @@ async fn run(arguments: Arguments, mut is_stopping: watch::Receiver<bool>) -> an
     let (note, warn) =
         (move |line: &str| log.write("info", line, json!({})), move |line: &str| log.warn(line));
     let background = background::start(&arguments.store).await?;
+    let turns = background.turns.clone();
     upkeep::start(&background, &arguments.upkeep, note, warn);
     let watcher = watching::start(&arguments.watching, &store, background, &mut registry, move |event| {
         log.tell(event)
@@ -176,6 +177,7 @@ async fn run(arguments: Arguments, mut is_stopping: watch::Receiver<bool>) -> an
             memory_bytes: arguments.max_memory,
         },
         metrics: Metrics::in_registry(&mut registry),
+        turns,
     };
     terminal::print(&format!("listening on {address}"))?;
     if let Some((page, read_token)) = page {

@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use alert::Alert;
 use gputrace_schema::JobName;
-use gputrace_store::Store;
+use gputrace_store::{Store, Turns};
 use prometheus_client::registry::Registry;
 use tokio::runtime::Handle;
 pub use webhook::Webhook;
@@ -49,6 +49,7 @@ pub struct Background {
     pub runtime: Handle,
     /// Lowers the calling thread's priority.
     pub give_way: fn(),
+    pub turns: Turns,
 }
 
 /// It watches until it is dropped.

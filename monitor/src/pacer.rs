@@ -37,11 +37,13 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn start(shared: Arc<Shared>, Background { store, runtime, give_way }: Background) -> Result<Self> {
+    pub fn start(shared: Arc<Shared>, background: Background) -> Result<Self> {
+        let Background { store, runtime, give_way, turns } = background;
         let ((requests, asked), (answered, answers)) = (channel::<Vec<(Request, View)>>(), channel());
         on_own_thread("gputrace-pace", move || {
             give_way();
             for batch in asked {
+                let _turn = runtime.block_on(turns.take());
                 let began = Instant::now();
                 let look = |(request, view)| {
                     (request, shared.run_on(&runtime, async { Ok(recent::pace(&store, &view).await?) }))

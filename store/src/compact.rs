@@ -13,9 +13,9 @@ use crate::layout::Turn;
 use crate::listing::{FileEntry, by_partition};
 use crate::merge::{Ranks, merge};
 use crate::rewrite::Draft;
-use crate::{Amount, JobLog, Listing, Outcome, Result, layout, nanoseconds};
+use crate::{Amount, JobLog, Listing, Outcome, Result, Turns, layout, nanoseconds};
 
-const RUN_ROWS: u64 = 2 << 20;
+const RUN_ROWS: u64 = 4 << 20;
 const RUN_BYTES: u64 = 64 << 20;
 const RUN_FILES: usize = 4096;
 /// What one rewrite stages at most, and so the room that compaction needs.
@@ -76,10 +76,12 @@ impl JobLog {
         compaction: Compaction,
         now_ns: i64,
         deadline: Option<Instant>,
+        turns: &Turns,
         outcome: &mut Outcome,
     ) -> Result<()> {
         let (head, mut damaged) = (self.listing.ledger.head, HashSet::new());
         let ended_ns = self.listing.has_ended().then_some(self.listing.ledger.time_ns);
+        let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
         loop {
             let runs = next_runs(&self.listing, |file| {
                 file.commit <= head
@@ -89,7 +91,7 @@ impl JobLog {
             if runs.is_empty() || (deadline.is_some() && self.is_being_rewritten().await?) {
                 return Ok(());
             }
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if is_late() {
                 outcome.is_cut_short = true;
                 return Ok(());
             }
@@ -97,8 +99,12 @@ impl JobLog {
             let ranks = Arc::new(members.map(|(id, member)| (id.to_string(), member.rank)).collect());
             let (mut draft, mut merged, mut failure) = (self.draft().await?, Amount::default(), None);
             for run in &runs {
+                let _turn = turns.take_once_writers_keep_up().await;
                 if let Err(error) = self.merge_run(run, &ranks, &mut draft, &mut merged).await {
                     failure = Some((run[0].partition().to_string(), error));
+                    break;
+                }
+                if is_late() {
                     break;
                 }
             }

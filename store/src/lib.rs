@@ -23,6 +23,7 @@ mod s3;
 mod scan;
 mod settle;
 mod store;
+mod turns;
 mod upkeep;
 
 pub use commit::{Committed, JobLog};
@@ -36,6 +37,7 @@ pub use order_book::{Order, OrderBook, Settings};
 pub use retention::Retention;
 pub use scan::Scan;
 pub use store::Store;
+pub use turns::Turns;
 pub use upkeep::{Amount, Outcome, Policy, Upkeep};
 
 fn nanoseconds(duration: std::time::Duration) -> i64 {

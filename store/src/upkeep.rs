@@ -8,7 +8,7 @@ use gputrace_schema::JobName;
 use crate::error::Doing;
 use crate::listing::FileEntry;
 use crate::retention::{Holdings, on_disk};
-use crate::{Compaction, JobLog, Result, Retention, Store, StoreError, layout, nanoseconds, now_ns};
+use crate::{Compaction, JobLog, Result, Retention, Store, StoreError, Turns, layout, nanoseconds, now_ns};
 
 /// How often a job is read that is over and needs nothing. Its name may be used again.
 const RESTING_NS: i64 = 900_000_000_000;
@@ -25,6 +25,8 @@ pub struct Policy {
     pub job: Option<JobName>,
     /// For passes that repeat: how long one may compact, so that retention is not kept waiting.
     pub time_limit: Option<Duration>,
+    /// Each merge takes one.
+    pub turns: Turns,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -148,7 +150,7 @@ impl Upkeep {
             known.swept = log.listing.rewrites;
         }
         if let Some(compaction) = self.policy.compaction {
-            let compacted = log.compact(compaction, now_ns, deadline, outcome).await;
+            let compacted = log.compact(compaction, now_ns, deadline, &self.policy.turns, outcome).await;
             outcome.errors.extend(compacted.err());
         }
         self.note(&mut log, now_ns).await

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use gputrace_monitor::Background;
-use gputrace_store::Store;
+use gputrace_store::{Store, Turns};
 
 /// Not a step down from its own, which a thread has from the one that started it.
 static NICENESS: LazyLock<i32> = LazyLock::new(|| {
@@ -20,5 +20,10 @@ pub async fn start(store: &str) -> anyhow::Result<Background> {
     let store = Store::create(store).await?;
     let runtime =
         crate::runtime_builder(1).thread_name("gputrace-upkeep").on_thread_start(give_way).build()?;
-    Ok(Background { store, runtime: Box::leak(Box::new(runtime)).handle().clone(), give_way })
+    Ok(Background {
+        store,
+        runtime: Box::leak(Box::new(runtime)).handle().clone(),
+        give_way,
+        turns: Turns::default(),
+    })
 }

@@ -40,7 +40,13 @@ pub fn start(
     }
     let mut upkeep = Upkeep::new(
         background.store.clone(),
-        Policy { compaction, retention, job: None, time_limit: Some(TIME_LIMIT) },
+        Policy {
+            compaction,
+            retention,
+            job: None,
+            time_limit: Some(TIME_LIMIT),
+            turns: background.turns.clone(),
+        },
     );
     background.runtime.spawn(async move {
         // With a limit on size the disk may be full already.
