@@ -83,7 +83,7 @@ def _as_update(output: Any, graph: Any) -> Callable[[Any], Any] | None:
             finally:
                 native.end(span)
                 if find() is not None:
-                    guarded("optimizers", note_update, find())
+                    note_update(find())
                 native.end_update(identity)
 
         return update
