@@ -15,7 +15,7 @@ from rig import compile_c, serving, variables
 SETS = 5
 ROUNDS = 150
 # Of `at::RecordScope`, for an empty callback.
-SCOPES = {"ranges": "[7] = true", "operators": "true, true"}
+SCOPES = {"ranges": "[7] = true", "operators": "true, true", "timed": "true, true"}
 RECORDS = ["", "+ops", "+host_memory", "+shapes,+stacks,+host_memory"]
 
 
@@ -56,16 +56,17 @@ def step_cost(folder: Path) -> Iterator[Figure]:
     assert torch
     library = Path(str(torch.origin)).parent / "lib" / "libtorch_cpu.so"
     for name, scopes in SCOPES.items():
-        flags = [f"-DSCOPES={scopes}", "-shared", "-fPIC", str(library)]
+        flags = [f"-DSCOPES={scopes}", f"-DTIMED={int(name == 'timed')}", "-shared", "-fPIC", str(library)]
         compile_c("benches/empty_callback.c", folder / f"{name}.so", *flags)
     with serving(folder / "pytorch") as aggregator:
         sets = [one_set(folder, aggregator.address) for _ in range(SETS)]
-    step_ns, least, empty, probing, defaults, ops, host_memory, everything = map(statistics.median, zip(*sets))
+    step_ns, least, empty, timed, probing, defaults, ops, host_memory, everything = map(statistics.median, zip(*sets))
     yield Figure("A PyTorch step of small operators", step_ns / 1e6, "ms")
     yield Figure("  added by the defaults", 100 * defaults, "%", at_most=0.5)
     yield Figure("  by an empty callback on user ranges", 100 * least, "%")
     yield Figure("  by probing, with its profiling of PyTorch", 100 * probing, "%")
     yield Figure("  by an empty callback on operators", 100 * empty, "%")
+    yield Figure("  by one that only reads the clock, against that", timed / empty, "times")
     yield Figure("  by +ops over the defaults, against that", (ops - defaults) / empty, "times", at_most=1.25)
     yield Figure("  by +host_memory", 100 * host_memory, "%")
     yield Figure("  by +shapes,+stacks,+host_memory", 100 * everything, "%")
