@@ -1,6 +1,7 @@
 """What the agent costs a PyTorch step of small operators."""
 
 import importlib.util
+import random
 import statistics
 import subprocess
 import sys
@@ -35,7 +36,10 @@ def take_turns(ways: list[dict[str, str]], rounds: int, steps: int) -> list[list
         processes = [
             stack.enter_context(subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True)) for env in ways
         ]
-        return [[ask(process, steps) for process in processes] for _ in range(rounds)][rounds // 10 :]
+        # In a fixed order, each would always pay for what the one before it left running.
+        turns = (random.Random(seed).sample(processes, len(processes)) for seed in range(rounds))
+        answers = [{process: ask(process, steps) for process in order} for order in turns]
+        return [[answer[process] for process in processes] for answer in answers[rounds // 10 :]]
 
 
 def one_set(folder: Path, collector: str) -> list[float]:
