@@ -195,7 +195,7 @@ def test_a_full_aggregator_stops_reading_and_goes_on_when_it_can(site, proto):
     eventually(lambda: peak_mib() > 200)
     site.call("sleep", "2")
     assert peak_mib() < 450
-    with obstacle.open("w"):
-        obstacle.unlink()
+    # It moves before the read is let go, or the server's second try could meet it too.
+    obstacle.rename(site.folder / "moved").write_text("")
     assert list(stream)[-1].seq == 40
     assert site.value("SELECT count(*) FROM steps") == 40
