@@ -18,7 +18,7 @@ RELEASED = Path(__file__).parent / "released"
 
 def rows_by_table(store, tables):
     sql = "SELECT count(*) FROM read_parquet(?) WHERE job != 'later'"
-    return {table: duckdb.execute(sql, [f"{store}/{table}/**/*.parquet"]).fetchone()[0] for table in tables}
+    return {table: duckdb.execute(sql, [f"{store}/{table}/**/*.parquet"]).fetchall()[0][0] for table in tables}
 
 
 def assert_whole(site, held):
