@@ -83,7 +83,7 @@ def _as_update(output: Any, graph: Any) -> Callable[[Any], Any] | None:
             finally:
                 native.end(span)
                 if find() is not None:
-                    note_update(find())
+                    guarded("optimizers", note_update, find())
                 native.end_update(identity)
 
         return update

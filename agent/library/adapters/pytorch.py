@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from . import native
@@ -15,7 +14,7 @@ from .patching import after_import, guarded, in_range, outermost, wrap
 MAX_OPTIMIZERS = 4096
 
 # By an optimizer's id.
-_updates: dict[int, Iterator[int]] = {}
+_updates: dict[int, int] = {}
 
 
 def _label(tensor: Any, purpose: bytes) -> None:
@@ -40,15 +39,8 @@ def identity_of(optimizer: Any) -> int:
     return abs(hash((id(weights[0]), len(weights), len(groups)))) if weights else id(optimizer)
 
 
-def _counter_of(optimizer: Any) -> Iterator[int]:
-    if len(_updates) > MAX_OPTIMIZERS:
-        _updates.clear()
-    return _updates.setdefault(id(optimizer), itertools.count(1))
-
-
 class _Last(threading.local):
     find: Callable[[], Any] = staticmethod(lambda: None)
-    updates: Iterator[int] = itertools.count(1)
 
 
 _last = _Last()
@@ -56,20 +48,17 @@ _last = _Last()
 
 def _name(optimizer: Any) -> None:
     native.name_optimizer(guarded("optimizers", identity_of, optimizer) or id(optimizer))
-    _last.updates = _counter_of(optimizer)
     _last.find = weakref.ref(optimizer)
 
 
-def _label_all(optimizer: Any) -> None:
-    for group in optimizer.param_groups if native.has_blocks() else ():
-        _label_group(optimizer, group)
-
-
-def note_update(optimizer: Any, updates: Iterator[int] | None = None) -> None:
+def note_update(optimizer: Any) -> None:
     """Its state is made late, and a checkpoint may replace it, so its tensors are looked at ever more rarely."""
-    count = next(updates or _counter_of(optimizer))
-    if count & (count - 1) == 0:
-        guarded("optimizers", _label_all, optimizer)
+    if len(_updates) > MAX_OPTIMIZERS:
+        _updates.clear()
+    count = _updates[id(optimizer)] = _updates.get(id(optimizer), 0) + 1
+    if count & (count - 1) == 0 and native.has_blocks():
+        for group in optimizer.param_groups:
+            _label_group(optimizer, group)
 
 
 def _adding_group(arguments: dict[str, Any]) -> Callable[[], None] | None:
@@ -100,7 +89,7 @@ def _optimizers(module: Any) -> None:
         if not (can_tell and torch.compiler.is_compiling()):
             if _last.find() is not optimizer:
                 guarded("optimizers", _name, optimizer)
-            note_update(optimizer, _last.updates)
+            guarded("optimizers", note_update, optimizer)
 
     module.register_optimizer_step_post_hook(updated)
     wrap(module.Optimizer, "add_param_group", _adding_group)
