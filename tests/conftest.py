@@ -21,6 +21,7 @@ CUPTI_STRUCTS = {
     "DEVICE": "Device",
     "GRAPH": "GraphTrace",
 }
+OTHER_PYTHONS = ("3.9", "3.10", "3.12", "3.13", "3.14", "3.15")
 
 
 @pytest.fixture
@@ -39,6 +40,11 @@ def s3_port(tmp_path_factory):
 @pytest.fixture
 def bucket(site, s3_port):
     return Bucket(site, s3_port)
+
+
+@pytest.fixture(params=["own", *(pytest.param(version, marks=pytest.mark.conda) for version in OTHER_PYTHONS)])
+def python(request):
+    return sys.executable if request.param == "own" else APART / f"python{request.param}" / "bin" / "python"
 
 
 @pytest.fixture(params=["newest", pytest.param("oldest", marks=pytest.mark.frameworks)])

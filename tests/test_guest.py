@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import LIBRARY, agent, await_pause, finish, proceed
+from harness import LIBRARY, ROOT, agent, await_pause, finish, proceed
 from toolchain import compile_c
 
 
@@ -193,6 +193,13 @@ def test_two_processes_with_one_rank_are_kept_apart_and_flagged(site, script):
 def test_the_agents_thread_does_not_outlive_the_programs(site, build, before):
     assert same_with_and_without(site, build("hazards/main_thread_exits.c"), *before).stdout == "from the last thread"
     assert names(site) == [*before, "worker"]
+
+
+def test_pythons_daemon_threads_outlive_the_wait_at_exit(site, build, python):
+    job = [python, ROOT / "tests/hazards/daemon_threads.py", build("programs/mark.c", "-shared", "-fPIC")]
+    for _ in range(4):
+        site.run(*job)
+    assert site.query("SELECT DISTINCT state, exit_code FROM processes WHERE state != 'running'") == [("exited", 0)]
 
 
 @pytest.mark.parametrize("exit_from", ["main", "thread"])

@@ -5,14 +5,6 @@ import sys
 
 import pytest
 from harness import GPUTRACE, PROGRAMS, eventually, finish, lines_with
-from toolchain import APART
-
-OTHERS = [pytest.param(version, marks=pytest.mark.conda) for version in ("3.9", "3.10", "3.12", "3.13", "3.14", "3.15")]
-
-
-@pytest.fixture(params=["own", *OTHERS])
-def python(request):
-    return sys.executable if request.param == "own" else APART / f"python{request.param}" / "bin" / "python"
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ fn start(argv: impl Iterator<Item = String>) {
     let mut config = Config::from_environment();
     python::find();
     config.read_stacks = &[python::stacks, native::stacks];
+    config.at_start = python::shutdown::prepare;
     let tool = gputrace_identity::nvidia_tool().filter(|_| config.wanted.needs_cupti());
     let without =
         |tool| (Source::Cupti.as_str(), format!("The job runs under {tool}, which needs CUPTI to itself."));

@@ -52,6 +52,8 @@ pub struct Config {
     pub cupti: Option<PathBuf>,
     pub sysfs: PathBuf,
     pub read_stacks: &'static [ReadStacks],
+    /// Runs on the application thread whose event starts the agent.
+    pub at_start: fn(),
     pub warnings: Vec<String>,
     /// Sources that are wanted but cannot be had, and why. They go to `gaps` if the process records.
     pub unavailable: Vec<(&'static str, String)>,
@@ -149,6 +151,7 @@ impl Config {
             cupti: reader.path("GPUTRACE_CUPTI"),
             sysfs: reader.path("GPUTRACE_SYSFS").unwrap_or("/sys".into()),
             read_stacks: &[],
+            at_start: || {},
             warnings: reader.warnings,
             unavailable: Vec::new(),
         }

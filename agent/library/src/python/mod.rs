@@ -5,6 +5,7 @@ pub mod adapters;
 pub mod gc;
 mod layout;
 mod lines;
+pub mod shutdown;
 mod stacks;
 
 use std::ffi::{c_char, c_int};
@@ -52,7 +53,10 @@ pub fn find() {
             version: String::from_utf8_lossy(version).split(' ').next()?.into(),
         })
     };
-    found().map(|interpreter| INTERPRETER.set(interpreter));
+    if let Some(interpreter) = found() {
+        shutdown::find(&interpreter.version);
+        let _ = INTERPRETER.set(interpreter);
+    }
 }
 
 pub fn is_present() -> bool {

@@ -271,6 +271,7 @@ fn begin(installed: &'static Installed) {
     let started_ns = installed.started_ns.load(Relaxed);
     let start = Start { config, life, argv: installed.argv.clone(), forked, started_ns, environment };
     exit::register_flush();
+    (config.at_start)();
     match threads::spawn(c"gputrace", move || ship::run(start)) {
         Ok(()) => threads::watch_for_last_thread(life),
         Err(error) => life.stopped(Some(format!("cannot start a thread: {error}"))),
