@@ -322,3 +322,30 @@ fn no_commit_follows_one_whose_staged_files_could_still_be_copied() {
         assert_eq!(finish(log.store.ledger(&log.listing.job)).unwrap().head, 1);
     }
 }
+
+#[tokio::test]
+async fn a_rewrite_that_outlasts_its_pass_lands_what_it_has_merged() {
+    let store = Store::over(Arc::new(InMemory::new()), "late", None);
+    let mut log = JobLog::new(store.clone(), "job".parse().unwrap());
+    for seq in [1, 2] {
+        World::store_batch(&mut log, Uuid::nil(), seq).await.unwrap();
+    }
+    let policy = Policy { compaction: Some(Compaction::All), ..Policy::default() };
+    // On a busy machine a short pass may be over before it begins.
+    for limit in (4..16).map(|power| Duration::from_millis(1 << power)) {
+        let mut upkeep = Upkeep::new(store.clone(), Policy { time_limit: Some(limit), ..policy.clone() });
+        let turn = policy.turns.take().await;
+        let give_up_late = async {
+            tokio::time::sleep(limit).await;
+            drop(turn);
+        };
+        let (outcome, ()) = futures_util::future::join(upkeep.pass(), give_up_late).await;
+        assert!(outcome.is_cut_short);
+        if outcome.merged.files > 0 {
+            assert_eq!((outcome.merged.files, outcome.made.files), (2, 1));
+            break;
+        }
+    }
+    let rest = Upkeep::new(store, policy).pass().await;
+    assert_eq!((rest.merged.files, rest.made.files, rest.is_cut_short), (2, 1, false));
+}
