@@ -113,9 +113,8 @@ impl<B: AsRef<[u8]>> Frames<B> {
         let (head, rows) = self.bytes.as_ref().split_at(self.cut);
         let mut rows = decompress(rows)?;
         let head = if head.is_empty() {
-            let rest = rows.split_off(head_bytes(&rows).unwrap_or(0));
-            let mut head = std::mem::replace(&mut rows, rest);
-            head.shrink_to_fit();
+            let head = Vec::from_iter(rows.drain(..head_bytes(&rows).unwrap_or(0)));
+            rows.shrink_to_fit();
             Head::new(table, head)
         } else {
             Head::of(table, head, decompress)?
