@@ -7,10 +7,10 @@ use prost::Message;
 pub fn check(mut bytes: &[u8]) {
     gputrace_aggregator::fuzz::store(std::iter::from_fn(|| {
         let mut request = PushRequest::decode_length_delimited(&mut bytes).ok()?;
-        let is_one_frame = request.urgent;
         for frame in request.batch.iter_mut().flat_map(|batch| &mut batch.tables) {
-            let rows = match is_one_frame {
-                true => zstd::bulk::compress(&frame.rows, 1).ok(),
+            // A sound stream's length is a multiple of 8, so one spare byte asks for a single frame.
+            let rows = match frame.rows.len() % 8 == 1 {
+                true => zstd::bulk::compress(&frame.rows[..frame.rows.len() - 1], 1).ok(),
                 false => ipc::compress(&frame.rows).ok(),
             };
             frame.rows = rows.expect("any bytes compress").into();
@@ -46,8 +46,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     }
     let seed = |(table, rows): (gputrace_schema::Table, _)| {
         let plain = zstd::decode_all(&*ipc::encode(&rows).expect("rows")).expect("a frame");
-        let frame = TableRows { table: table.name().into(), rows: plain.into() };
-        [request(1, 1, vec![frame]), request(1, 3, Vec::new()), request(2, 1, Vec::new())].concat()
+        [[&*plain, &[0]].concat(), plain].map(|rows| {
+            let frame = TableRows { table: table.name().into(), rows: rows.into() };
+            [request(1, 1, vec![frame]), request(1, 3, Vec::new()), request(2, 1, Vec::new())].concat()
+        })
     };
-    rows.finish().map(seed).collect()
+    rows.finish().flat_map(seed).collect()
 }
