@@ -25,7 +25,7 @@ impl RetentionChoice {
     }
 }
 
-/// Zero and a bare number are refused: a misreading of either would delete everything.
+/// Zero and a bare number are refused: a misreading of either would delete everything. So is `6M`, which may mean months.
 pub fn age(text: &str) -> Result<Duration, &'static str> {
     let units = [
         ("ms", 0.001),
@@ -37,8 +37,6 @@ pub fn age(text: &str) -> Result<Duration, &'static str> {
         ("w", 604_800.0),
     ];
     gputrace_recorder::number_and_unit(text)
-        // `6M` may well mean months.
-        .filter(|_| !text.contains(char::is_uppercase))
         .and_then(|(number, unit)| Some(number * units.iter().find(|(name, _)| *name == unit)?.1))
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .ok_or("expected a length above zero with its unit, such as 90s, 10m, 12h or 30d")
@@ -68,6 +66,6 @@ pub fn deeds(outcome: &Outcome) -> Vec<String> {
 
 #[test]
 fn an_age_that_could_be_misread_is_refused() {
-    assert_eq!(["6m", "1.5 d"].map(age), [360, 129_600].map(|seconds| Ok(Duration::from_secs(seconds))));
+    assert_eq!(["6m", " 1.5 d "].map(age), [360, 129_600].map(|seconds| Ok(Duration::from_secs(seconds))));
     assert!(["6M", "6", "0d", "-1d", "1y"].into_iter().all(|text| age(text).is_err()));
 }

@@ -179,21 +179,23 @@ fn selection(text: &str) -> Option<Selection> {
     (!ranges.is_empty()).then_some(Selection(Some(ranges)))
 }
 
-/// The number is above zero, and the unit in lower case.
-pub fn number_and_unit(text: &str) -> Option<(f64, String)> {
+/// The number is above zero.
+pub fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    Some((number.trim().parse().ok().filter(|&number| number > 0.0)?, unit.to_ascii_lowercase()))
+    Some((number.trim().parse().ok().filter(|&number| number > 0.0)?, unit.trim_end()))
 }
 
 pub fn duration(text: &str) -> Option<Duration> {
     let (number, unit) = number_and_unit(text)?;
     let units = [("ms", 0.001), ("", 1.0), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
-    Duration::try_from_secs_f64(number * units.iter().find(|(name, _)| *name == unit)?.1).ok()
+    Duration::try_from_secs_f64(number * units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?.1)
+        .ok()
 }
 
 /// `K`, `KB` and `KiB` all mean 1,024.
 pub fn size(text: &str) -> Option<u64> {
     let (number, unit) = number_and_unit(text)?;
+    let unit = unit.to_ascii_lowercase();
     let prefix = unit.strip_suffix('b').unwrap_or(&unit);
     let power = ["", "k", "m", "g", "t", "p"]
         .iter()
