@@ -1,5 +1,6 @@
 import functools
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -22,6 +23,11 @@ CUPTI_STRUCTS = {
     "GRAPH": "GraphTrace",
 }
 OTHER_PYTHONS = ("3.9", "3.10", "3.12", "3.13", "3.14", "3.15")
+
+# `nohup` and `&` ignore these, and the programs under test would inherit that. They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
