@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from figure import ROOT, SCALE, Figure
 from rig import compile_c, serving, variables
@@ -20,16 +21,22 @@ SCOPES = {"ranges": "[7] = true", "operators": "true, true", "timed": "true, tru
 RECORDS = ["", "+ops", "+host_memory", "+shapes,+stacks,+host_memory"]
 
 
-def ask(process: "subprocess.Popen[str]", steps: int) -> tuple[float, float]:
-    """The median step's time on its thread, and the time of all threads so far."""
+class Times(NamedTuple):
+    """CPU time: of the median step, and so far."""
+
+    step_ns: float
+    own_thread_ns: float
+    all_threads_ns: float
+
+
+def ask(process: "subprocess.Popen[str]", steps: int) -> Times:
     assert process.stdin
     assert process.stdout
     print(steps, file=process.stdin, flush=True)
-    step_ns, total_ns = process.stdout.readline().split()
-    return float(step_ns), float(total_ns)
+    return Times(*map(float, process.stdout.readline().split()))
 
 
-def take_turns(ways: list[dict[str, str]], rounds: int, steps: int) -> list[list[tuple[float, float]]]:
+def take_turns(ways: list[dict[str, str]], rounds: int, steps: int) -> list[list[Times]]:
     """A process for each set of variables, all on one core. The first tenth of the rounds warms them up."""
     command, pipe = [sys.executable, str(ROOT / "benches" / "torch_steps.py")], subprocess.PIPE
     with ExitStack() as stack:
@@ -50,18 +57,22 @@ def one_set(folder: Path, collector: str) -> list[float]:
     ways += [untraced | {"PYTHONPATH": str(probing), "PROBING": "1", "PROBING_TORCH_PROFILING": "on"}]
     traced = variables(folder, collector)
     ways += [traced | {"GPUTRACE_RECORD": record, "GPUTRACE_JOB": f"job{at}"} for at, record in enumerate(RECORDS)]
-    rounds = [[step_ns for step_ns, _ in answers] for answers in take_turns(ways, ROUNDS, 5)]
+    rounds = [[answer.step_ns for answer in answers] for answers in take_turns(ways, ROUNDS, 5)]
     shares = [statistics.median(times[way] / times[0] - 1 for times in rounds) for way in range(1, len(ways))]
     return [statistics.median(times[0] for times in rounds), *shares]
 
 
-def step_cost(folder: Path) -> Iterator[Figure]:
+def compile_empty_callbacks(folder: Path) -> None:
     torch = importlib.util.find_spec("torch")
     assert torch
     library = Path(str(torch.origin)).parent / "lib" / "libtorch_cpu.so"
     for name, scopes in SCOPES.items():
         flags = [f"-DSCOPES={scopes}", f"-DTIMED={int(name == 'timed')}", "-shared", "-fPIC", str(library)]
         compile_c("benches/empty_callback.c", folder / f"{name}.so", *flags)
+
+
+def step_cost(folder: Path) -> Iterator[Figure]:
+    compile_empty_callbacks(folder)
     with serving(folder / "pytorch") as aggregator:
         sets = [one_set(folder, aggregator.address) for _ in range(SETS)]
     step_ns, least, empty, timed, probing, defaults, ops, host_memory, everything = map(statistics.median, zip(*sets))
@@ -79,15 +90,21 @@ def step_cost(folder: Path) -> Iterator[Figure]:
 
 def beside_the_profiler(folder: Path) -> Iterator[Figure]:
     rounds, steps = 40 * SCALE, 50
+    compile_empty_callbacks(folder)
     untraced = variables(folder, "")
     with serving(folder / "operators") as aggregator:
-        ours = variables(folder, aggregator.address) | {"GPUTRACE_RECORD": "+ops"}
-        first, *_, last = take_turns([untraced, ours, untraced | {"PROFILE_TO": str(folder / "p.json")}], rounds, steps)
+        ways = [untraced, variables(folder, aggregator.address) | {"GPUTRACE_RECORD": "+ops"}]
+        ways += [untraced | {"LOAD": str(folder / "timed.so")}, untraced | {"PROFILE_TO": str(folder / "p.json")}]
+        first, *_, last = take_turns(ways, rounds, steps)
     events = aggregator.count("ranges") / rounds * (rounds - rounds // 10 - 1)
-    bare_ns, our_ns, their_ns = (after[1] - before[1] for before, after in zip(first, last))
-    yield Figure("+ops, CPU time of all threads an event", (our_ns - bare_ns) / events, "ns")
-    yield Figure("  torch.profiler and its export", (their_ns - bare_ns) / events, "ns")
-    yield Figure("  against that", 100 * (our_ns - bare_ns) / (their_ns - bare_ns), "%", at_most=10)
+    bare_ns, *others = (after.all_threads_ns - before.all_threads_ns for before, after in zip(first, last))
+    our_ns, least_ns, their_ns = (total_ns - bare_ns for total_ns in others)
+    bare_ns, traced_ns, *_ = (after.own_thread_ns - before.own_thread_ns for before, after in zip(first, last))
+    yield Figure("+ops, CPU time of all threads an event", our_ns / events, "ns")
+    yield Figure("  torch.profiler and its export", their_ns / events, "ns")
+    yield Figure("  against that", 100 * our_ns / their_ns, "%", at_most=10)
+    yield Figure("  the job's thread alone, against that", 100 * (traced_ns - bare_ns) / their_ns, "%")
+    yield Figure("  a callback that only reads the clock, against that", 100 * least_ns / their_ns, "%")
     yield Figure("  gaps", aggregator.count("gaps"), "", at_most=0)
 
 

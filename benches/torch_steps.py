@@ -38,4 +38,4 @@ for line in sys.stdin:
         profiler.export_chrome_trace(os.environ["PROFILE_TO"])
     else:
         times = [step_ns() for _ in range(int(line))]
-    print(statistics.median(times), time.process_time_ns(), flush=True)
+    print(statistics.median(times), time.thread_time_ns(), time.process_time_ns(), flush=True)
