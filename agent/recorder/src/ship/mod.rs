@@ -4,6 +4,7 @@
 pub mod connect;
 pub mod detail;
 pub mod link;
+mod pace;
 mod pauses;
 mod sampler;
 pub mod seal;

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::link::{self, LinkError, Outbox};
+use super::pace;
 use super::seal::{Occasion, Sealer};
 use super::spool::Spool;
 use super::tracker::Tracker;
@@ -23,9 +24,6 @@ use crate::ring::chunks::Cursor;
 use crate::ring::record::SpanKind;
 use crate::{Collector, Config};
 
-/// At a million events a second, the usual ring lasts 100 ms.
-const POLL_BUSY: Duration = Duration::from_millis(2);
-const POLL_QUIET: Duration = Duration::from_millis(15);
 const SEAL_AT_FILL: f32 = 0.2;
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// Times as long as they took, so that a program that asks at every step does not fill its ring.
@@ -111,9 +109,15 @@ impl Sealing {
         let (recorder, mut heartbeat_due) = (self.recorder, Instant::now());
         // The fill after the last seal is chunks that quiet threads hold, which no seal can free.
         let (mut resting_fill, mut stacks_allowed) = (0.0, Instant::now());
+        let needs_seal = |resting: f32| recorder.fill() - resting > SEAL_AT_FILL * (1.0 - resting);
+        let mut nap = pace::SHORTEST;
         loop {
-            let is_busy = recorder.fill() - resting_fill > 0.01 || self.sealer.has_backlog();
-            sleep(if is_busy { POLL_BUSY } else { POLL_QUIET }).await;
+            if needs_seal(resting_fill) || self.sealer.has_backlog() {
+                nap = pace::SHORTEST;
+            }
+            let fill = recorder.fill();
+            sleep(nap).await;
+            nap = pace::next_nap(nap, recorder.fill() - fill);
             recorder.ring.alive_ticks().store(recorder.ticker.now(), Relaxed);
             let exit_code = recorder.ring.exit_code();
             if !self.follow_identity(shared) {
@@ -137,7 +141,7 @@ impl Sealing {
                 || was_ordered
                 || self.sealer.describe
                 || !recorder.objects.is_empty()
-                || recorder.fill() - resting_fill > SEAL_AT_FILL * (1.0 - resting_fill)
+                || needs_seal(resting_fill)
             {
                 if is_due {
                     heartbeat_due = Instant::now() + HEARTBEAT;
