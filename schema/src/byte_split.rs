@@ -20,12 +20,19 @@ fn with_values(batch: &RecordBatch, change: impl Fn(&Int64Array) -> Buffer) -> V
 
 pub fn split(batch: &RecordBatch) -> Vec<ArrayRef> {
     with_values(batch, |numbers| {
-        let mut bytes = arrow_buffer::MutableBuffer::from_len_zeroed(8 * numbers.len());
-        for (place, plane) in bytes.chunks_exact_mut(numbers.len()).enumerate() {
-            plane
-                .iter_mut()
-                .zip(numbers.values())
-                .for_each(|(byte, number)| *byte = (number >> (8 * place)) as u8);
+        let count = numbers.len();
+        let mut bytes = arrow_buffer::MutableBuffer::from_len_zeroed(8 * count);
+        let mut rest = bytes.as_slice_mut();
+        let mut planes: [_; 8] =
+            std::array::from_fn(|_| rest.split_off_mut(..count).unwrap_or_default().as_chunks_mut::<8>());
+        let (blocks, last) = numbers.values().as_chunks::<8>();
+        for (at, block) in blocks.iter().enumerate() {
+            for (plane, word) in planes.iter_mut().zip(transposed(block.map(i64::cast_unsigned))) {
+                plane.0[at] = word.to_le_bytes();
+            }
+        }
+        for (at, number) in last.iter().enumerate() {
+            planes.iter_mut().zip(number.to_le_bytes()).for_each(|(plane, byte)| plane.1[at] = byte);
         }
         bytes.into()
     })
@@ -65,6 +72,14 @@ pub fn join(batch: &RecordBatch) -> Vec<ArrayRef> {
         append_joined(&mut joined, numbers.values().inner(), numbers.len());
         Buffer::from_vec(joined)
     })
+}
+
+#[test]
+fn the_first_bytes_come_first() {
+    let numbers = (0..19).map(|at| i64::from_le_bytes(std::array::from_fn(|place| (19 * place + at) as u8)));
+    let column = Arc::new(Int64Array::from_iter_values(numbers)) as ArrayRef;
+    let split = split(&RecordBatch::try_from_iter([("n", column)]).unwrap());
+    assert_eq!(split[0].as_primitive::<Int64Type>().values().inner().as_slice(), Vec::from_iter(0..152));
 }
 
 #[test]

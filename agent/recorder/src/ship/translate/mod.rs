@@ -179,7 +179,7 @@ impl Translator<'_> {
                 correlation: Some(body.correlation),
                 step: known(body.step),
                 flags: name_flag(head),
-                attrs: str::from_utf8(inline).ok().filter(|attrs| head.name().is_some() && !attrs.is_empty()),
+                attrs: head.name().filter(|_| !inline.is_empty()).and_then(|_| str::from_utf8(inline).ok()),
             },
         );
         let sample = Sample::of(SummaryKind::Range, name, Some(duration_ns));
