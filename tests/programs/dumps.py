@@ -1,5 +1,6 @@
 """Three forked ranks. Rank 2 never joins the second collective, and the others dump while they wait."""
 
+import json
 import os
 import signal
 import time
@@ -15,6 +16,9 @@ def work(rank):
     dist.all_reduce(torch.zeros(4))
     if rank == 2:
         time.sleep(600)
+    # Gloo's thread wakes the caller before it notes the end, and until then a dump shows this rank stuck.
+    while not json.loads(c10d._dump_fr_trace_json())["entries"][0]["retired"]:
+        time.sleep(0.01)
     dist.all_reduce(torch.zeros(8), async_op=True)
     Path(f"pickle/dump_{rank}").write_bytes(c10d._dump_fr_trace())
     Path(f"json/dump_{rank}").write_bytes(c10d._dump_fr_trace_json())
