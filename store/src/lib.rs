@@ -17,6 +17,7 @@ mod merge;
 mod objects;
 mod order;
 mod order_book;
+mod reading;
 mod retention;
 mod rewrite;
 mod s3;

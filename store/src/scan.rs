@@ -8,19 +8,14 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use gputrace_schema::{JobName, OWNER_COLUMNS, Table};
 use object_store::path::Path;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{
-    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
-};
-use parquet::errors::ParquetError;
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::statistics::Statistics;
 
 use crate::error::Doing;
 use crate::listing::{FileEntry, by_partition};
+use crate::reading::{BATCH_ROWS, StoredFile};
 use crate::{Listing, Result, Store, StoreError, layout};
 
-const BATCH_ROWS: usize = 8192;
 /// Fetched before any of it is visited. An hour that fits can be compacted at any moment of a scan.
 const AHEAD_BYTES: u64 = 64 << 20;
 const CONCURRENT_READS: usize = 16;
@@ -81,32 +76,21 @@ impl Scan<'_> {
         })
     }
 
-    /// One for each row group: a batch that spanned two dictionaries would have to be hashed anew.
-    fn readers(&self, bytes: Bytes) -> std::result::Result<Vec<ParquetRecordBatchReader>, ParquetError> {
-        // With this schema text stays a dictionary, and a long name is not copied for every row.
-        let file = ArrowReaderMetadata::load(
-            &bytes,
-            ArrowReaderOptions::new().with_schema(self.table.stored_schema()),
-        )?;
-        let columns = self.columns.map_or(ProjectionMask::all(), |columns| {
-            let owners = OWNER_COLUMNS.iter().map(|column| column.name);
-            ProjectionMask::columns(file.parquet_schema(), owners.chain(columns.iter().copied()))
-        });
-        let reader = |(at, _)| {
-            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(bytes.clone(), file.clone());
-            builder
-                .with_row_groups(vec![at])
-                .with_projection(columns.clone())
-                .with_batch_size(BATCH_ROWS)
-                .build()
+    fn batches(
+        &self,
+        bytes: Bytes,
+    ) -> parquet::errors::Result<
+        impl Iterator<Item = std::result::Result<RecordBatch, ArrowError>> + Send + use<>,
+    > {
+        let (file, schema) = (StoredFile::open(self.table, bytes)?, self.table.stored_schema());
+        let is_wanted = |&at: &usize| {
+            at < OWNER_COLUMNS.len()
+                || self.columns.is_none_or(|columns| columns.contains(&schema.field(at).name().as_str()))
         };
-        file.metadata()
-            .row_groups()
-            .iter()
-            .enumerate()
-            .filter(|(_, group)| self.may_want(group))
-            .map(reader)
-            .collect()
+        let columns = Vec::from_iter((0..schema.fields().len()).filter(is_wanted));
+        let groups = file.groups().iter().enumerate().filter(|(_, group)| self.may_want(group));
+        let readers = groups.map(|(at, _)| file.batches(at, &columns));
+        Ok(readers.collect::<parquet::errors::Result<Vec<_>>>()?.into_iter().flatten())
     }
 }
 
@@ -156,7 +140,7 @@ impl Store {
                 };
                 for (file, bytes) in ahead.iter().zip(contents) {
                     let place = self.at(&file.path.as_str().into());
-                    let batches = scan.readers(bytes).doing("read", &place)?.into_iter().flatten();
+                    let batches = scan.batches(bytes).doing("read", &place)?;
                     visit_all(batches, file.rows, &mut visit).doing("read", &place)?;
                 }
                 visited += ahead.len();
