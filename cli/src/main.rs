@@ -1,5 +1,6 @@
 //! The `gputrace` command: arguments, wiring and terminal output.
 
+mod allocator;
 mod capture;
 mod choice;
 mod clocks;
@@ -29,9 +30,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// glibc gives each batch's memory back to the kernel, and the page faults cost the aggregator a tenth.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 const DEFAULT_STORE: &str = "./gputrace-store";
 
