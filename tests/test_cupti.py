@@ -213,3 +213,11 @@ def test_settings_choose_what_is_kept(site, standin_for, variables, counts):
         tuple(site.value(f"SELECT count(*) FROM {table}") for table in ("kernels", "copies", "calls", "devices"))
         == counts
     )
+
+
+def test_without_kernels_the_device_times_nothing(site, standin_for):
+    driver, runtime, device, copy, fill, kernel, peer_copy, graph = 4, 5, 8, 1, 2, 10, 22, 51
+    of_the_host = {driver, runtime, device}
+    for record, kinds in (("", of_the_host | {copy, fill, kernel, peer_copy, graph}), ("-kernels", of_the_host)):
+        enabled = play(site, standin_for("13.0"), "kinds", GPUTRACE_RECORD=record).stdout
+        assert set(map(int, enabled.split())) == kinds

@@ -109,6 +109,10 @@ def pause():
     input()
 
 
+def kinds():
+    standin("print_kinds")
+
+
 def plain():
     with nvtx.annotate("still works"):
         if "STANDIN" in os.environ:

@@ -5,6 +5,7 @@
 #include <cupti.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -161,6 +162,11 @@ CUptiResult cuptiActivityFlushAll(uint32_t flags) {
     if (forced || !holds_incomplete) hand_over();
     pthread_mutex_unlock(&lock);
     return CUPTI_SUCCESS;
+}
+
+void standin_print_kinds(void) {
+    for (int kind = 0; kind < CUPTI_ACTIVITY_KIND_COUNT; kind++)
+        if (enabled[kind]) dprintf(1, "%d ", kind);
 }
 
 // Each record starts out as junk, so that a field read from the wrong place shows.

@@ -36,6 +36,9 @@ pub mod kind {
         (RUNTIME, "runtime calls"),
         (DRIVER, "driver calls"),
     ];
+
+    /// The device times these itself, which slows it. Calls stay on without `calls`: work takes its step from them.
+    pub const DEVICE_WORK: [u32; 5] = [CONCURRENT_KERNEL, MEMCPY, PEER_MEMCPY, MEMSET, GRAPH];
 }
 
 /// `step` is not yet known.
