@@ -16,7 +16,7 @@ from typing import Any
 
 import duckdb
 from figure import BUILD, ROOT, Figure
-from rig import count_rows
+from rig import compile_c, count_rows
 
 KERNELS = 170
 MOST = int(os.environ.get("GPUTRACE_BENCH_RANKS", 10_000))
@@ -24,12 +24,15 @@ TRACES = ["h100-with-memory", "b200-custom-all-reduce", "a100-with-collective-fi
 DETAIL_TABLES = {"kernels"}
 # Agents send one capture in this many seconds, and the load sends one however short it is.
 CAPTURE_EVERY = 1800
+# Compaction follows 5 minutes later, so the last 10 of 30 minutes have all of it.
+HOUR_CLOSES_AT = 900
 
 
 @dataclass
 class Run:
     store: Path
     load: dict[str, Any] = field(default_factory=dict)
+    began_ns: int = field(default_factory=time.time_ns)
     cpu_seconds: float = 0
     # The server's resident MiB, each second.
     mib: list[float] = field(default_factory=list)
@@ -61,12 +64,21 @@ def real_kernels(folder: Path) -> Path:
     return output
 
 
-def play(folder: Path, ranks: int, seconds: int, options: Sequence[str] = (), kill_at: int = 0) -> Run:
+def clock_whose_hour_closes(folder: Path, in_seconds: int) -> dict[str, str]:
+    # Backwards, so that no file seems older than it is.
+    shift = -(int(time.time() + in_seconds) % 3600)
+    compile_c("benches/shifted_clock.c", folder / "shifted_clock.so", "-shared", "-fPIC", f"-DSHIFT_SECONDS={shift}")
+    return {"LD_PRELOAD": str(folder / "shifted_clock.so")}
+
+
+def play(
+    folder: Path, ranks: int, seconds: int, options: Sequence[str] = (), kill_at: int = 0, hour_closes_at: int = 0
+) -> Run:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     run, kernels = Run(folder / f"fleet-{time.monotonic_ns()}"), real_kernels(folder)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    stack = ExitStack()
+    stack, env = ExitStack(), clock_whose_hour_closes(folder, hour_closes_at) if hour_closes_at else {}
 
     def follow_log(server: subprocess.Popen[str]) -> None:
         for line in server.stderr or []:
@@ -75,7 +87,7 @@ def play(folder: Path, ranks: int, seconds: int, options: Sequence[str] = (), ki
     def serve() -> subprocess.Popen[str]:
         flags = ["--store", str(run.store), "--listen", address, "--detail", "summary", "--log-format", "json"]
         pipe = subprocess.PIPE
-        server = subprocess.Popen([BUILD / "gputrace", "serve", *flags], stdout=pipe, stderr=pipe, text=True, env={})
+        server = subprocess.Popen([BUILD / "gputrace", "serve", *flags], stdout=pipe, stderr=pipe, text=True, env=env)
         stack.callback(server.kill)
         assert server.stdout
         server.stdout.readline()
@@ -91,7 +103,7 @@ def play(folder: Path, ranks: int, seconds: int, options: Sequence[str] = (), ki
     with stack:
         server = serve()
         command = [str(BUILD / "gputrace-benches"), "fleet", address, str(kernels), f"--ranks={ranks}"]
-        load = subprocess.Popen([*command, f"--seconds={seconds}", *options], stdout=subprocess.PIPE)
+        load = subprocess.Popen([*command, f"--seconds={seconds}", *options], stdout=subprocess.PIPE, env=env)
         stack.callback(load.kill)
         while load.poll() is None:
             time.sleep(1)
@@ -144,13 +156,18 @@ def fleet_hangs(folder: Path) -> Iterator[Figure]:
 
 
 def fleet_soak(folder: Path) -> Iterator[Figure]:
-    run = play(folder, MOST, 1800)
+    run = play(folder, MOST, 1800, hour_closes_at=HOUR_CLOSES_AT)
     early, late = max(run.mib[300:900]), max(run.mib[-601:-1])
     yield Figure(f"{MOST:,} ranks for 30 minutes, peak memory", max(run.mib), "MiB", at_most=2048)
     for minute in range(0, 30, 5):
         usual = statistics.median(run.mib[60 * minute : 60 * (minute + 5)])
         yield Figure(f"  the median of minutes {minute} to {minute + 5}", usual, "MiB")
     yield Figure("  the last 10 minutes' peak against minutes 5 to 15", late / early, "times", at_most=1.1)
+    early, late = statistics.median(run.mib[300:600]), statistics.median(run.mib[-121:-1])
+    yield Figure("  the last 2 minutes' median against minutes 5 to 10", late / early, "times", at_most=1.1)
+    compactions = [time_ns for time_ns, line in run.log if line["message"].startswith("compacted")]
+    yield Figure("  passes that compacted", len(compactions), "", at_least=1)
+    yield Figure("  the last ended at minute", (max(compactions, default=run.began_ns) - run.began_ns) / 60e9, "")
     yield Figure("  acknowledged, p99", run.load["p99_s"], "s", at_most=10)
     worst, minute = max((wait, minute) for minute, wait in enumerate(run.load["worst_s_by_minute"], 1))
     yield Figure(f"  at worst, in minute {minute}", worst, "s")
