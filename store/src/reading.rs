@@ -84,7 +84,10 @@ impl StoredFile {
 
 #[cfg(test)]
 mod tests {
-    use gputrace_schema::{RangeRow, Row, Rows};
+    use arrow_array::StringArray;
+    use arrow_array::cast::AsArray;
+    use arrow_array::types::Int32Type;
+    use gputrace_schema::{RangeRow, Rows};
     use uuid::Uuid;
 
     use super::*;
@@ -104,8 +107,10 @@ mod tests {
             assert_eq!(file.is_text_of_nulls(0, attrs), last.is_none());
             for columns in [vec![attrs], Vec::from_iter(0..=attrs)] {
                 let batches = Vec::from_iter(file.batches(0, &columns).unwrap().map(|batch| batch.unwrap()));
-                let found = batches.iter().flat_map(|batch| RangeRow::read(batch).unwrap());
-                assert!(found.map(|row| row.attrs).eq(expected.iter().copied()));
+                let found = batches.iter().flat_map(|batch| {
+                    batch["attrs"].as_dictionary::<Int32Type>().downcast_dict::<StringArray>().unwrap()
+                });
+                assert!(found.eq(expected.iter().copied()));
             }
         }
     }
