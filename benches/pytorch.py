@@ -18,7 +18,11 @@ SETS = 5
 ROUNDS = 150
 # Of `at::RecordScope`, for an empty callback.
 SCOPES = {"ranges": "[7] = true", "operators": "true, true", "timed": "true, true"}
-RECORDS = ["", "+ops", "+host_memory", "+shapes,+stacks,+host_memory"]
+TRACED = [
+    *({"GPUTRACE_RECORD": record} for record in ("", "+ops", "+host_memory", "+shapes,+stacks,+host_memory")),
+    # This turns off the shortcut through autograd's needless work, which wins back what the agent costs.
+    *({"GPUTRACE_RECORD": record, "GPUTRACE_TRUST_PYTORCH": "1"} for record in ("", "+ops")),
+]
 
 
 class Times(NamedTuple):
@@ -56,7 +60,7 @@ def one_set(folder: Path, collector: str) -> list[float]:
     ways = [untraced, *(untraced | {"LOAD": str(folder / f"{scope}.so")} for scope in SCOPES)]
     ways += [untraced | {"PYTHONPATH": str(probing), "PROBING": "1", "PROBING_TORCH_PROFILING": "on"}]
     traced = variables(folder, collector)
-    ways += [traced | {"GPUTRACE_RECORD": record, "GPUTRACE_JOB": f"job{at}"} for at, record in enumerate(RECORDS)]
+    ways += [traced | settings | {"GPUTRACE_JOB": f"job{at}"} for at, settings in enumerate(TRACED)]
     rounds = [[answer.step_ns for answer in answers] for answers in take_turns(ways, ROUNDS, 5)]
     shares = [statistics.median(times[way] / times[0] - 1 for times in rounds) for way in range(1, len(ways))]
     return [statistics.median(times[0] for times in rounds), *shares]
@@ -75,14 +79,17 @@ def step_cost(folder: Path) -> Iterator[Figure]:
     compile_empty_callbacks(folder)
     with serving(folder / "pytorch") as aggregator:
         sets = [one_set(folder, aggregator.address) for _ in range(SETS)]
-    step_ns, least, empty, timed, probing, defaults, ops, host_memory, everything = map(statistics.median, zip(*sets))
+    step_ns, least, empty, timed, probing, *ours = map(statistics.median, zip(*sets))
+    defaults, ops, host_memory, everything, long_way, ops_the_long_way = ours
     yield Figure("A PyTorch step of small operators", step_ns / 1e6, "ms")
     yield Figure("  added by the defaults", 100 * defaults, "%", at_most=0.5)
+    yield Figure("  by those without the shortcut", 100 * long_way, "%")
     yield Figure("  by an empty callback on user ranges", 100 * least, "%")
     yield Figure("  by probing, with its profiling of PyTorch", 100 * probing, "%")
     yield Figure("  by an empty callback on operators", 100 * empty, "%")
     yield Figure("  by one that only reads the clock, against that", timed / empty, "times")
     yield Figure("  by +ops over the defaults, against that", (ops - defaults) / empty, "times", at_most=1.25)
+    yield Figure("  the same without the shortcut", (ops_the_long_way - long_way) / empty, "times")
     yield Figure("  by +host_memory", 100 * host_memory, "%")
     yield Figure("  by +shapes,+stacks,+host_memory", 100 * everything, "%")
     yield Figure("  gaps", aggregator.count("gaps"), "", at_most=0)

@@ -108,6 +108,7 @@ def test_it_needs_only_glibcs_public_symbols_and_exports_only_its_entry_points()
     assert sorted(name[:36] for name in exported) == [
         "InitializeInjection",
         "InitializeInjectionNvtx2",
+        "_ZN2at24set_record_function_tls_ERKN",
         "_ZN3c106detail21LogAPIUsageFakeRetur",
         "_ZN3c106detail21LogAPIUsageFakeRetur",
         "_ZN4c10d7BackendC2Eii",

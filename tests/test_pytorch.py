@@ -69,6 +69,11 @@ def test_results_and_the_profiler_are_unchanged_and_a_nested_optimizer_makes_one
     ]
 
 
+def test_a_threads_callbacks_are_handed_on_and_restored(site, pytorch):
+    assert site.run(pytorch, PROGRAMS / "thread_state.py").stdout.split() == ["2", "1"]
+    assert site.query("SELECT name FROM ranges WHERE kind = 'user'") == [("heard again",)]
+
+
 SLURM_TASK = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_STEP_NUM_TASKS": 1}
 
 

@@ -12,6 +12,7 @@ mod ranges;
 mod shapes;
 mod stand_in;
 mod tensors;
+mod thread_state;
 
 pub use allocator::purpose;
 use std::ffi::{CStr, c_char};
