@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import GPUTRACE, PROGRAMS, agent, eventually, faults, finish, lines_with, stop
+from toolchain import TESTS
 
 RANKS = 4
 TORCHRUN = [Path(sys.executable).parent / "torchrun", "--standalone", "--local-addr", "127.0.0.1"]
@@ -155,6 +156,17 @@ def test_a_healthy_job_on_a_busy_machine_and_its_clean_sigterm_accuse_no_one(sit
     report = site.report()
     assert (report["state"], faults(report)) == ("ended", {})
     assert report["verdict"].startswith("No fault was found in 4 ranks")
+
+
+@pytest.mark.parametrize("is_first_event", [True, False])
+def test_a_quiet_time_before_a_wait_does_not_make_it_a_stall(site, script, is_first_event):
+    first = [script, "sleep", 4000, "push", "waiting", "pause", 0]
+    later = [sys.executable, TESTS / "cuda" / "nccl_job.py", "late_wait"]
+    site.start(*(first if is_first_event else later), env=agent(site.serve().port, 0, GPUTRACE_STALL="4s"))
+    waited = "SELECT min(time_ns - start_ns) FROM pending JOIN heartbeats USING (process, time_ns) WHERE stalled"
+    eventually(lambda: site.value(waited), 60)
+    # The agent may wake up to 1 s before its first event begins.
+    assert site.value(waited) > 2.9e9
 
 
 def test_an_idle_process_is_no_hang(site, script):

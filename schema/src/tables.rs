@@ -390,7 +390,7 @@ crate::declare::tables! {
         monotonic_ns: Option<i64>,
         /// When the latest event ended.
         progress_ns: Option<i64>,
-        /// Whether nothing has ended for `GPUTRACE_STALL`.
+        /// Whether nothing has ended for `GPUTRACE_STALL`, and any wait for peers or the device has lasted as long.
         stalled: Option<bool>,
         /// Events recorded so far.
         events: Option<i64>,

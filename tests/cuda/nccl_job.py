@@ -149,6 +149,14 @@ def hang(odd_one=None, is_timed=True):
     input()
 
 
+def late_wait():
+    world = Comm(WORLD, size, rank)
+    world.run(world.collective("AllReduce", 8))
+    time.sleep(4)
+    world.begin(world.collective("AllReduce", 8), 0)
+    input()
+
+
 def untimed_hang():
     hang(is_timed=False)
 

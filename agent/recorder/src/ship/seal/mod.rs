@@ -25,7 +25,7 @@ use crate::loss::{Loss, Source};
 use crate::manifest::{End, Manifest, json_object};
 use crate::ring::Ring;
 use crate::ring::chunks::Cursor;
-use crate::ring::record::{self, Record};
+use crate::ring::record::{self, Record, SpanKind};
 use crate::ring::slots::OpenSpan;
 
 const MAX_PENDING: usize = 128;
@@ -174,7 +174,7 @@ impl Sealer {
         let now = self.translate(ring, manifest, &cursor, open.as_slice(), now, end);
         self.state.cursor = cursor;
         self.report_losses(ring, now.wall_ns);
-        let is_stalled = occasion != Occasion::Drain && self.heartbeat(ring, manifest, now, open.len());
+        let is_stalled = occasion != Occasion::Drain && self.heartbeat(ring, manifest, now, &open);
         let trigger = (occasion == Occasion::Heartbeat)
             .then(|| self.trigger(manifest, now.wall_ns, is_stalled))
             .flatten();
@@ -325,12 +325,16 @@ impl Sealer {
     }
 
     /// Returns whether the process has stalled.
-    fn heartbeat(&mut self, ring: &Ring, manifest: &Manifest, now: Moment, open: usize) -> bool {
+    fn heartbeat(&mut self, ring: &Ring, manifest: &Manifest, now: Moment, open: &[OpenSpan]) -> bool {
         let Facts { events, progress_ns, .. } = self.state.facts;
-        let since_ns = progress_ns.unwrap_or(manifest.started_ns);
+        // A wait that has just begun is no hang, however long the data took to load before it.
+        let is_wait = |open: &&OpenSpan| open.head.kind().is_collective() || open.head.is(SpanKind::Call);
+        let first_wait = open.iter().filter(is_wait).map(|open| open.body.start).min();
+        let wait_ns = first_wait.map_or(i64::MIN, |ticks| self.state.clock.at(ticks).wall_ns);
+        let since_ns = progress_ns.unwrap_or(manifest.recording_ns).max(wait_ns);
         let quiet_ns = now.wall_ns.saturating_sub(since_ns);
         // With its device's work unseen, a process may be busy and show nothing.
-        let is_blind = self.state.facts.muted.kernels && self.state.facts.muted.calls && open == 0;
+        let is_blind = self.state.facts.muted.kernels && self.state.facts.muted.calls && open.is_empty();
         let is_stalled = quiet_ns >= manifest.stall_ns && !is_blind;
         if is_stalled {
             self.sampler.follow_stall(since_ns, quiet_ns, ring.step(), &mut self.rows);
@@ -341,7 +345,7 @@ impl Sealer {
             progress_ns,
             stalled: Some(is_stalled),
             events: Some(events),
-            open: Some(open as i32),
+            open: Some(open.len() as i32),
             step: ring.step(),
             attrs: None,
         });
