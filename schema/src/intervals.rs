@@ -12,15 +12,18 @@ const REMEMBERED: usize = 8192;
 struct IntervalSet(VecDeque<(i64, i64)>);
 
 impl IntervalSet {
-    /// Adds an interval and returns how much of it was not covered before.
+    /// Adds an interval and returns how much of it was not covered before. A damaged ring may give any times.
     fn add(&mut self, mut start: i64, mut end: i64) -> i64 {
+        if end <= start {
+            return 0;
+        }
         let first = match self.0.back() {
             Some(&(_, last_end)) if last_end >= start => self.0.partition_point(|&(_, end)| end < start),
             _ => self.0.len(),
         };
         let mut covered = 0;
         while let Some(&(other_start, other_end)) = self.0.get(first).filter(|other| other.0 <= end) {
-            covered += other_end - other_start;
+            covered += other_end.abs_diff(other_start);
             (start, end) = (start.min(other_start), end.max(other_end));
             self.0.remove(first);
         }
@@ -28,7 +31,7 @@ impl IntervalSet {
         if self.0.len() >= REMEMBERED {
             self.0.pop_front();
         }
-        end - start - covered
+        (end.abs_diff(start) - covered).try_into().unwrap_or(i64::MAX)
     }
 }
 

@@ -58,6 +58,19 @@ proptest! {
     }
 
     #[test]
+    fn device_time_of_any_times_stops_at_the_largest_number(work in vec(any::<(i64, i64)>(), 1..6)) {
+        let (mut window, mut seen) = (Window::default(), DeviceTime::default());
+        work.iter().for_each(|&(start, end)| window.cover(&mut seen, 0, None, start, end));
+        let batch = closed(window);
+        let busy = SummaryRow::read(&batch).unwrap().find(|row| row.name == "busy").unwrap();
+        let mut edges: Vec<_> = work.iter().flat_map(|&(start, end)| [start, end]).collect();
+        edges.sort();
+        let pieces = edges.windows(2).filter(|piece| work.iter().any(|&(start, end)| (start..end).contains(&piece[0])));
+        let exact: u64 = pieces.map(|piece| piece[1].abs_diff(piece[0])).sum();
+        prop_assert_eq!(busy.total_ns, Some(exact.try_into().unwrap_or(i64::MAX)));
+    }
+
+    #[test]
     fn small_tables_are_read_as_arrow_reads_them_even_when_damaged(
         beats in vec((any::<i64>(), any::<Option<bool>>(), any::<Option<i32>>(), prop::option::of("[aé]{0,3}")), 1..20),
         damage in vec((any::<prop::sample::Index>(), any::<u8>()), 40),
