@@ -1,6 +1,7 @@
 """The NCCL profiler plugin, against cuda/plugin.py. None of this runs on a GPU: gpu-check/ does that."""
 
 import re
+import signal
 import subprocess
 import sys
 
@@ -159,6 +160,35 @@ def test_a_live_job_that_is_stuck_names_its_rank(site, scene, detail, expected):
     started = site.query("""
         SELECT attrs FROM pending WHERE rank = 0 AND kind = 'collective' QUALIFY time_ns = max(time_ns) OVER ()""")
     assert started == [('{"started":true}',)] * (scene != "untimed_hang")
+
+
+@pytest.mark.parametrize(
+    ("scene", "is_early", "expected"),
+    [
+        ("left_behind", True, ("silent", [2])),
+        ("all_inside", True, ("silent", [2])),
+        ("left_behind", False, ("device", [2])),
+        ("all_inside", False, ("inside", [])),
+    ],
+)
+def test_a_rank_that_freezes_in_an_operation_is_the_cause_unless_the_hang_came_first(site, scene, is_early, expected):
+    port = site.serve().port
+
+    def start(rank, stall):
+        return site.start(*JOB, scene, rank, 4, env=agent(port, rank, WORLD_SIZE=4, RANK=rank, GPUTRACE_STALL=stall))
+
+    frozen = start(2, "1h")
+    eventually(lambda: site.value("SELECT count(*) FROM pending WHERE kind = 'collective'"))
+    if is_early:
+        frozen.send_signal(signal.SIGSTOP)
+    for rank in (0, 1, 3):
+        start(rank, "1s")
+    eventually(lambda: site.value("SELECT count(DISTINCT rank) FROM heartbeats WHERE stalled") == 3)
+    last, first_stalled = "max(time_ns) FILTER (rank = 2)", "min(time_ns) FILTER (stalled)"
+    eventually(lambda: is_early or site.value(f"SELECT {last} > {first_stalled} + 4e9 FROM heartbeats"))
+    frozen.send_signal(signal.SIGSTOP)
+    eventually(lambda: site.value(f"SELECT max(time_ns) > {last} + 9e9 FROM heartbeats"))
+    assert [(found["cause"], found["ranks"]) for found in site.report()["findings"]] == [expected]
 
 
 @pytest.mark.parametrize("place", ["variable", "default name", "settings"])

@@ -157,6 +157,22 @@ def late_wait():
     input()
 
 
+def all_inside():
+    world = Comm(WORLD, size, rank)
+    world.run(world.collective("AllReduce", 8))
+    world.begin(world.collective("AllReduce", 8), 0)
+    input()
+
+
+def left_behind():
+    if rank != 2:
+        all_inside()
+    else:
+        world = Comm(WORLD, size, rank)
+        world.begin(world.collective("AllReduce", 8), 0)
+        input()
+
+
 def untimed_hang():
     hang(is_timed=False)
 

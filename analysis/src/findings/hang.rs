@@ -29,7 +29,8 @@ pub fn find(study: &Study<'_>, stuck: &[Option<Stuck>]) -> Vec<Finding> {
         return Vec::from_iter(quiet::find(study.job));
     };
     let hang = Hang { study, stuck, since_ns, until_ns: long().filter_map(|stuck| stuck.until_ns).max() };
-    hang.describe(wait_graph::roots(study.job, stuck).unwrap_or_else(|| hang.roots_without_groups()))
+    let roots = wait_graph::roots(study.job, stuck).unwrap_or_else(|| hang.roots_without_groups());
+    hang.describe(hang.count_frozen_as_absent(roots))
 }
 
 pub fn pending_query(job: &Job) -> String {
@@ -59,6 +60,22 @@ impl Hang<'_> {
         // Once it has ended, its last moment is known to a few milliseconds.
         let margin_ns = if end == End::NotYet { SILENT_AFTER_NS } else { ARRIVING_NS };
         !end.is_import() && self.last_seen_ns(rank).saturating_add(margin_ns) < until_ns
+    }
+
+    /// One that went silent in an operation, before its peers had begun to wait long, only seems to be blocked.
+    fn count_frozen_as_absent(&self, mut roots: Roots) -> Roots {
+        let long = self.stuck.iter().flatten().filter(|stuck| stuck.is_long);
+        let all_waited_ns = long.map(|stuck| stuck.since_ns).max().unwrap_or(self.since_ns) + ARRIVING_NS;
+        let is_frozen = |&rank: &usize| {
+            self.stuck[rank].as_ref().is_some_and(|stuck| !stuck.is_long)
+                && self.is_silent(rank)
+                && self.last_seen_ns(rank) < all_waited_ns
+        };
+        for blocked in [&mut roots.left_behind, &mut roots.inside, &mut roots.out_of_order] {
+            roots.absent.extend(blocked.iter().copied().filter(is_frozen));
+            blocked.retain(|rank| !is_frozen(rank));
+        }
+        roots
     }
 
     /// All ranks are taken to be one group.
