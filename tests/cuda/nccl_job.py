@@ -149,28 +149,21 @@ def hang(odd_one=None, is_timed=True):
     input()
 
 
+def all_inside(finished=1, pause_seconds=0):
+    world = Comm(WORLD, size, rank)
+    for _ in range(finished):
+        world.run(world.collective("AllReduce", 8))
+    time.sleep(pause_seconds)
+    world.begin(world.collective("AllReduce", 8), 0)
+    input()
+
+
 def late_wait():
-    world = Comm(WORLD, size, rank)
-    world.run(world.collective("AllReduce", 8))
-    time.sleep(4)
-    world.begin(world.collective("AllReduce", 8), 0)
-    input()
-
-
-def all_inside():
-    world = Comm(WORLD, size, rank)
-    world.run(world.collective("AllReduce", 8))
-    world.begin(world.collective("AllReduce", 8), 0)
-    input()
+    all_inside(pause_seconds=4)
 
 
 def left_behind():
-    if rank != 2:
-        all_inside()
-    else:
-        world = Comm(WORLD, size, rank)
-        world.begin(world.collective("AllReduce", 8), 0)
-        input()
+    all_inside(finished=0 if rank == 2 else 1)
 
 
 def untimed_hang():

@@ -30,7 +30,8 @@ pub fn find(study: &Study<'_>, stuck: &[Option<Stuck>]) -> Vec<Finding> {
     };
     let hang = Hang { study, stuck, since_ns, until_ns: long().filter_map(|stuck| stuck.until_ns).max() };
     let roots = wait_graph::roots(study.job, stuck).unwrap_or_else(|| hang.roots_without_groups());
-    hang.describe(hang.count_frozen_as_absent(roots))
+    let all_blocked_ns = long().map(|stuck| stuck.since_ns).fold(since_ns, i64::max);
+    hang.describe(hang.count_frozen_as_absent(roots, all_blocked_ns))
 }
 
 pub fn pending_query(job: &Job) -> String {
@@ -63,13 +64,11 @@ impl Hang<'_> {
     }
 
     /// One that went silent in an operation, before its peers had begun to wait long, only seems to be blocked.
-    fn count_frozen_as_absent(&self, mut roots: Roots) -> Roots {
-        let long = self.stuck.iter().flatten().filter(|stuck| stuck.is_long);
-        let all_waited_ns = long.map(|stuck| stuck.since_ns).max().unwrap_or(self.since_ns) + ARRIVING_NS;
+    fn count_frozen_as_absent(&self, mut roots: Roots, all_blocked_ns: i64) -> Roots {
         let is_frozen = |&rank: &usize| {
             self.stuck[rank].as_ref().is_some_and(|stuck| !stuck.is_long)
                 && self.is_silent(rank)
-                && self.last_seen_ns(rank) < all_waited_ns
+                && self.last_seen_ns(rank) < all_blocked_ns + ARRIVING_NS
         };
         for blocked in [&mut roots.left_behind, &mut roots.inside, &mut roots.out_of_order] {
             roots.absent.extend(blocked.iter().copied().filter(is_frozen));
