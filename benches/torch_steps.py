@@ -39,3 +39,5 @@ for line in sys.stdin:
     else:
         times = [step_ns() for _ in range(int(line))]
     print(statistics.median(times), time.thread_time_ns(), time.process_time_ns(), flush=True)
+# Or Triton lists what is frozen as leaks.
+gc.unfreeze()

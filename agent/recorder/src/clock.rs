@@ -38,12 +38,18 @@ impl Ticker {
 
     #[inline]
     pub fn now(self) -> u64 {
+        self.now_quickly().unwrap_or_else(Self::by_system_clock)
+    }
+
+    /// `None` if it would take a call.
+    #[inline(always)]
+    pub fn now_quickly(self) -> Option<u64> {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Tsc {
             // SAFETY: every x86-64 processor has the instruction.
-            return unsafe { std::arch::x86_64::_rdtsc() };
+            return Some(unsafe { std::arch::x86_64::_rdtsc() });
         }
-        Self::by_system_clock()
+        None
     }
 
     #[cold]

@@ -26,6 +26,7 @@ mod wanted;
 pub use clock::{monotonic_ns, wall_ns};
 pub use collector::Collector;
 pub use config::{Config, duration as parse_duration, number_and_unit, size as parse_size};
+pub use hook::definitions::Definition;
 pub use hook::exit::{before_last_batch, is_exiting};
 pub use hook::local::{Local, record, record_if_running, record_quickly};
 pub use hook::process::{config, install, is_launcher, is_running, may_be_helper};

@@ -143,7 +143,7 @@ unsafe extern "C" fn end(runner: usize, described: *mut Described) {
     if !described.is_null() {
         // SAFETY: it came from `begin`.
         let (name, attributes) = *unsafe { Box::from_raw(described) };
-        record_if_running(Source::Atb, |writer| writer.end_op(runner, &name, attributes.as_bytes()));
+        record_if_running(Source::Atb, |writer| writer.end_op(runner, &name, None, attributes.as_bytes()));
     }
 }
 

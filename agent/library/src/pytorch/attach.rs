@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 
 use gputrace_recorder::{Config, Source, record};
 
-use super::{allocator, operators, ranges, thread_state};
+use super::{allocator, operators, ranges, schemas, thread_state};
 use crate::loader::{self, Library};
 
 const KNOWN_VERSIONS: RangeInclusive<(u32, u32)> = (2, 0)..=(2, 16);
@@ -105,7 +105,10 @@ fn register(config: &Config) -> Result<(), String> {
     }
     if !config.trust_pytorch {
         // SAFETY: the version is a known one.
-        unsafe { thread_state::pass_over_needless_settings(torch) };
+        unsafe {
+            thread_state::pass_over_needless_settings(torch);
+            schemas::listen_for_deregistrations(torch);
+        }
     }
     if config.wanted.shapes && !config.wanted.adapters {
         return Err("Shapes need the adapters, which are turned off.".into());

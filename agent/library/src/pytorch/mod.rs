@@ -9,6 +9,7 @@ mod groups;
 mod observer;
 mod operators;
 mod ranges;
+mod schemas;
 mod shapes;
 mod stand_in;
 mod tensors;

@@ -40,3 +40,9 @@ pub(super) fn take_correlation(next: &mut i64) -> i64 {
     *next = taken + 1;
     taken
 }
+
+/// The same, unless the thread's block has run out.
+#[inline(always)]
+pub(super) fn take_reserved_correlation(next: &mut i64) -> Option<i64> {
+    (*next % BLOCK != 0).then(|| take_correlation(next))
+}

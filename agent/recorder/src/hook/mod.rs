@@ -2,6 +2,7 @@
 //! no system call. The exception is the ledger of blocks, which has a lock as the allocators do.
 
 mod call_state;
+pub mod definitions;
 pub mod exit;
 mod handles;
 mod ledger;

@@ -4,7 +4,7 @@
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Acquire, Release};
 
-use super::words::{WORD, load_bytes, store_words, words_of};
+use super::words::{WORD, load_bytes, store_bytes};
 
 /// Each half starts with its version plus one, and its checksum and length.
 const PREFIX_WORDS: usize = 2;
@@ -26,7 +26,7 @@ impl Cell<'_> {
         let [stamp, check, body @ ..] = self.half(version) else { return };
         stamp.store(0, Release);
         if self.fits(bytes.len()) {
-            store_words(body, words_of(bytes));
+            store_bytes(body, bytes);
             check.store(u64::from(crc32fast::hash(bytes)) << 32 | bytes.len() as u64, Release);
             stamp.store(version + 1, Release);
         }

@@ -12,7 +12,7 @@ use prost::Message;
 
 use super::atomic::Ordering::Relaxed;
 use super::note::{Code, Device, Group, Note};
-use super::words::{WORD, store_words, words_of};
+use super::words::{WORD, store_bytes};
 use super::{CHUNK_WORDS, Layout, Ring, STEP};
 use crate::clock::Ticker;
 use crate::manifest::{End, Manifest};
@@ -58,13 +58,13 @@ fn manifest() -> Manifest {
 
 fn ring_of(header: &[u8], names: &[u8], slots: &[u8], records: &[u8]) -> Ring {
     let ring = Ring::anonymous(LAYOUT).expect("there is memory");
-    store_words(&ring.part(0)[STEP..], words_of(header));
+    store_bytes(&ring.part(0)[STEP..], header);
     ring.sealed().store(0, Relaxed);
-    store_words(ring.names(), words_of(names));
-    store_words(ring.part(4), words_of(slots));
+    store_bytes(ring.names(), names);
+    store_bytes(ring.part(4), slots);
     let [state, words @ ..] = &ring.chunks()[0];
     state.store(OPEN_CHUNK | records.len().div_ceil(WORD).min(CHUNK_WORDS - 1) as u64, Relaxed);
-    store_words(words, words_of(records));
+    store_bytes(words, records);
     ring
 }
 
@@ -104,9 +104,8 @@ pub fn ring_seeds() -> Vec<Vec<u8>> {
     ];
     let noted = notes.iter().map(|note| {
         let json = serde_json::to_vec(note).expect("plain data");
-        bytes(
-            &[NOTE_TAG | (json.len() as u64) << 16, 1].into_iter().chain(words_of(&json)).collect::<Vec<_>>(),
-        )
+        let padding = vec![0; json.len().next_multiple_of(WORD) - json.len()];
+        [bytes(&[NOTE_TAG | (json.len() as u64) << 16, 1]), json, padding].concat()
     });
     let mut seeds = Vec::new();
     for (records, summary) in

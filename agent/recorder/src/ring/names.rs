@@ -10,7 +10,7 @@ use std::num::NonZeroU32;
 
 use foldhash::fast::FixedState;
 
-use super::words::{WORD, last_word, load_bytes, store_words, words_of};
+use super::words::{WORD, last_word, load_bytes, store_bytes};
 
 pub type NameId = NonZeroU32;
 
@@ -66,7 +66,8 @@ impl Interner {
         let words = (1 + (text.len() + 1).div_ceil(WORD)).max(LEAST_WORDS);
         let grow = |used| Some(used + words).filter(|&end| end <= limit);
         let start = self.used_words.fetch_update(Relaxed, Relaxed, grow).ok()?;
-        store_words(&arena[start..], std::iter::once(text.len() as u64).chain(words_of(text)));
+        arena[start].store(text.len() as u64, Relaxed);
+        store_bytes(&arena[start + 1..], text);
         NameId::new(start as u32 + 1)
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 pub use super::bodies::*;
 use super::names::NameId;
-use super::words::{WORD, store_words, words_of};
+use super::words::{WORD, store_bytes};
 use crate::loss::Source;
 
 pub const MAX_NAME_BYTES: usize = 4096;
@@ -195,7 +195,7 @@ pub fn write<B: Body>(place: &[AtomicU64], head: Head, body: &B, inline: &[u8]) 
         fixed[1 + at].store(word, Relaxed);
     }
     if !inline.is_empty() {
-        store_words(rest, words_of(inline));
+        store_bytes(rest, inline);
     }
 }
 

@@ -9,7 +9,7 @@ use super::atomic::{AtomicU64, fence};
 use std::num::NonZeroU64;
 
 use super::record::{Head, OperationBody, SpanBody};
-use super::words::{WORD, load_bytes, store_words, words_of};
+use super::words::{WORD, load_bytes, store_bytes};
 
 pub const SLOT_WORDS: usize = 16;
 pub const INLINE_BYTES: usize = 80;
@@ -145,7 +145,7 @@ impl Held<'_> {
             self.slot[2 + at].store(word, Relaxed);
         }
         if !inline.is_empty() {
-            store_words(&self.slot[INLINE_START..], words_of(inline));
+            store_bytes(&self.slot[INLINE_START..], inline);
         }
         self.set_state(OPEN);
     }

@@ -5,12 +5,6 @@ use super::atomic::Ordering::Relaxed;
 
 pub const WORD: usize = size_of::<u64>();
 
-/// Text as words, the last one padded with zeros.
-pub fn words_of(bytes: &[u8]) -> impl Iterator<Item = u64> {
-    let (whole, rest) = bytes.as_chunks();
-    whole.iter().map(|word| u64::from_le_bytes(*word)).chain((!rest.is_empty()).then(|| last_word(bytes)))
-}
-
 /// The bytes after the last whole word, of which there are some. Overlapping loads avoid a loop.
 #[inline]
 pub fn last_word(bytes: &[u8]) -> u64 {
@@ -24,9 +18,14 @@ pub fn last_word(bytes: &[u8]) -> u64 {
     }
 }
 
-#[inline]
-pub fn store_words(place: &[AtomicU64], words: impl IntoIterator<Item = u64>) {
-    place.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+/// As many as fit. The last word is padded with zeros.
+#[inline(always)]
+pub fn store_bytes(place: &[AtomicU64], bytes: &[u8]) {
+    let (whole, rest) = bytes.as_chunks();
+    place.iter().zip(whole).for_each(|(place, word)| place.store(u64::from_le_bytes(*word), Relaxed));
+    if let Some(place) = place.get(whole.len()).filter(|_| !rest.is_empty()) {
+        place.store(last_word(bytes), Relaxed);
+    }
 }
 
 pub fn load_bytes(place: &[AtomicU64], length: usize) -> Option<Vec<u8>> {

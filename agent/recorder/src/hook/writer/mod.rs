@@ -171,6 +171,12 @@ impl Writer {
     /// False if it was dropped, which is counted.
     #[inline(always)]
     fn append<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) -> bool {
+        self.append_quickly(head, body, inline) || self.append_slowly(head, *body, inline)
+    }
+
+    /// False if it did nothing.
+    #[inline(always)]
+    fn append_quickly<B: Body>(&mut self, head: Head, body: &B, inline: &[u8]) -> bool {
         let words = record::words_for::<B>(inline);
         if let Some(appender) = &mut self.appender
             && let Some(place) = appender.room(words)
@@ -179,7 +185,7 @@ impl Writer {
             appender.commit(words);
             return true;
         }
-        self.append_slowly(head, *body, inline)
+        false
     }
 
     #[cold]

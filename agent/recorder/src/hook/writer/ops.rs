@@ -1,15 +1,17 @@
 //! A framework's operators. There are many and they are short, so they take no slot and are never in `pending`.
+//!
+//! Each operator pushes this code out of the processor's nearest cache, so its cost is mostly its length. The quick
+//! forms therefore call nothing, and decline whatever is unusual.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 
 use super::{Writer, cut};
 use crate::hook::call_state;
+use crate::hook::definitions::{DefinedNames, Definition};
 use crate::loss::{Loss, Source};
-use crate::ring::names::{self, NameId};
 use crate::ring::record::{Head, MAX_NAME_BYTES, OpBody, SpanKind, UNKNOWN};
 
 const MAX_DEPTH: usize = 256;
-const NAMES: usize = 1024;
 
 #[derive(Clone, Copy)]
 struct Open {
@@ -24,13 +26,7 @@ struct Open {
 pub(super) struct Ops {
     open: Vec<Open>,
     next_correlation: i64,
-    /// By a name's address, the id that was there last.
-    names: Option<Box<[Option<NameId>; NAMES]>>,
-}
-
-#[inline(always)]
-fn place_of(name: *const c_char) -> usize {
-    (name.addr() >> 4 ^ name.addr() >> 14) % NAMES
+    names: DefinedNames,
 }
 
 impl Ops {
@@ -40,16 +36,17 @@ impl Ops {
 }
 
 impl Writer {
-    /// `begin_op`, where there is room. False if it did nothing.
+    /// `begin_op`. False if it did nothing.
     #[inline(always)]
     pub fn begin_op_quickly(&mut self, key: usize) -> bool {
-        let has_room = self.ops.open.len() < self.ops.open.capacity();
-        if has_room {
-            let (correlation, step) =
-                (call_state::take_correlation(&mut self.ops.next_correlation), self.step());
-            self.ops.open.push(Open { key, step, correlation, start: self.ticker.now() });
+        if self.ops.open.len() < self.ops.open.capacity()
+            && let Some(start) = self.ticker.now_quickly()
+            && let Some(correlation) = call_state::take_reserved_correlation(&mut self.ops.next_correlation)
+        {
+            self.ops.open.push(Open { key, start, step: self.step(), correlation });
+            return true;
         }
-        has_room
+        false
     }
 
     pub fn begin_op(&mut self, key: usize) {
@@ -57,8 +54,8 @@ impl Writer {
         if self.ops.open.len() >= MAX_DEPTH {
             self.ops.open.drain(..MAX_DEPTH / 2);
         }
-        self.ops.open.reserve(1);
-        self.begin_op_quickly(key);
+        let correlation = call_state::take_correlation(&mut self.ops.next_correlation);
+        self.ops.open.push(Open { key, step: self.step(), correlation, start: self.ticker.now() });
     }
 
     #[inline(always)]
@@ -66,34 +63,46 @@ impl Writer {
         OpBody { start, end, step, correlation, thread: self.thread.into() }
     }
 
-    /// `end_op` with no attributes, for the innermost one and a name that was lately at this address. False if
-    /// it did nothing.
-    ///
-    /// # Safety
-    /// `name` is a C string.
+    /// `end_op` with no attributes, for a definition that was lately given. False if it did nothing.
     #[inline(always)]
-    pub unsafe fn end_op_quickly(&mut self, source: Source, key: usize, name: *const c_char) -> bool {
-        let end = self.ticker.now();
-        if let Some(id) = self.ops.names.as_ref().and_then(|names| names[place_of(name)])
-            // SAFETY: by the caller's promise, and the id is this arena's.
-            && unsafe { names::holds_c_string(self.names, id, name) }
-            && let Some(open) = self.ops.open.pop_if(|open| open.key == key)
+    pub fn end_defined_op_quickly(&mut self, source: Source, key: usize, definition: Definition) -> bool {
+        let Some(name) = self.ops.names.get(definition) else { return false };
+        self.end_innermost_op(key, Head::new(source, SpanKind::User, Some(name), false), &[])
+    }
+
+    /// The same for a name alone, which is quicker to copy into the record than to look up.
+    #[inline(always)]
+    pub fn end_op_quickly(&mut self, source: Source, key: usize, name: &[u8]) -> bool {
+        name.len() <= MAX_NAME_BYTES
+            && self.end_innermost_op(key, Head::new(source, SpanKind::User, None, false), name)
+    }
+
+    #[inline(always)]
+    fn end_innermost_op(&mut self, key: usize, head: Head, inline: &[u8]) -> bool {
+        if let Some((&open, outer)) = self.ops.open.split_last()
+            && let depth = outer.len()
+            && open.key == key
+            && let Some(end) = self.ticker.now_quickly()
+            && self.append_quickly(head, &self.op_body(open, end), inline)
         {
-            self.append(Head::new(source, SpanKind::User, Some(id), false), &self.op_body(open, end), &[]);
+            self.ops.open.truncate(depth);
             return true;
         }
         false
     }
 
     /// `attrs` is JSON, or empty.
-    pub fn end_op(&mut self, key: usize, name: &CStr, attrs: &[u8]) {
+    pub fn end_op(&mut self, key: usize, name: &CStr, definition: Option<Definition>, attrs: &[u8]) {
         let end = self.ticker.now();
         let Some(at) = self.ops.open.iter().rposition(|open| open.key == key) else {
             return self.recorder.count_loss(self.source, Loss::OtherThread, 1);
         };
         let (open, (text, is_cut)) = (self.ops.open.remove(at), cut(name.to_bytes()));
-        let id = self.recorder.interner.name(self.names, text);
-        self.ops.names.get_or_insert_with(|| Box::new([None; _]))[place_of(name.as_ptr())] = id;
+        let known = definition.and_then(|definition| self.ops.names.get(definition));
+        let id = known.or_else(|| self.recorder.interner.name(self.names, text));
+        if let Some((definition, id)) = definition.zip(id).filter(|_| !is_cut) {
+            self.ops.names.insert(definition, id);
+        }
         let inline = if id.is_none() {
             text
         } else {
