@@ -3,17 +3,10 @@
 import sys
 
 import pytest
-from harness import PROGRAMS
-from toolchain import APART
+from harness import PROGRAMS, faults
+from toolchain import APART, LOOPBACK_ONLY
 
 JOB = PROGRAMS / "frameworks.py"
-LOOPBACK_ONLY = {
-    "VLLM_NO_USAGE_STATS": 1,
-    "VLLM_HOST_IP": "127.0.0.1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "HF_HUB_OFFLINE": 1,
-}
-RUNS = [("prefill", 2, 49), ("decode", 2, 4), ("mixed", 2, 9)]
 
 
 def check_ranks(site, source):
@@ -26,7 +19,7 @@ def check_ranks(site, source):
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("name", ["jax", "lightning", "mindspore", "vllm", "sglang"])
+@pytest.mark.parametrize("name", ["jax", "lightning", "mindspore", "ray", "vllm"])
 def test_ranks_and_steps_under_the_real_framework(site, name):
     python = APART / ("mindspore" if name == "mindspore" else "frameworks") / "bin" / "python"
     site.run(python, JOB, name, site.reserve_port(), env=LOOPBACK_ONLY)
@@ -34,31 +27,8 @@ def test_ranks_and_steps_under_the_real_framework(site, name):
     check_ranks(site, {"lightning": "pytorch", "mindspore": "rank_table"}.get(name, name))
     for rank in range(2):
         steps = site.query(f"SELECT phase, batch_size, tokens FROM steps WHERE rank = {rank} ORDER BY step")
-        assert steps == {"jax": [], "mindspore": [], "lightning": [(None, None, None)] * 3}.get(name, RUNS)
-
-
-def test_a_step_is_one_run_of_an_engines_model(site):
-    """On stand-ins, so that it needs neither engine."""
-    modules = {
-        "vllm/v1/worker/worker_base.py": "class WorkerWrapperBase:\n def execute_model(self, scheduler_output): pass",
-        "sglang/srt/model_executor/model_runner.py": "class ModelRunner:\n def forward(self, forward_batch): pass",
-    }
-    for path, source in modules.items():
-        (site.folder / path).parent.mkdir(parents=True)
-        (site.folder / path).write_text(source)
-    program = """
-import torch
-from types import SimpleNamespace as Fields
-from sglang.srt.model_executor.model_runner import ModelRunner
-from vllm.v1.worker.worker_base import WorkerWrapperBase
-for tokens, drafts in [({"a": 40, "b": 9}, {}), ({}, {}), ({"a": 1, "b": 3}, {"b": [5, 6]}), ({"a": 1, "c": 8}, {})]:
-    plan = Fields(num_scheduled_tokens=tokens, scheduled_spec_decode_tokens=drafts, scheduled_new_reqs=[])
-    plan.total_num_scheduled_tokens = sum(tokens.values())
-    WorkerWrapperBase().execute_model(plan)
-for mode, tokens in [("EXTEND", 49), ("DECODE", 4), ("MIXED", 9)]:
-    ModelRunner().forward(Fields(forward_mode=Fields(name=mode), batch_size=2, input_ids=torch.zeros(tokens)))"""
-    site.run(sys.executable, "-c", program)
-    assert site.query("SELECT phase, batch_size, tokens FROM steps WHERE source = 'engine' ORDER BY step") == RUNS * 2
+        assert steps == [(None, None, None)] * 3 * (name in ("lightning", "ray"))
+    assert faults(site.report()) == {}
 
 
 def test_a_finder_that_asks_all_the_others_still_ends(site):

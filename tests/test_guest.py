@@ -113,6 +113,7 @@ def test_it_needs_only_glibcs_public_symbols_and_exports_only_its_entry_points()
         "_ZN3c106detail21LogAPIUsageFakeRetur",
         "_ZN4c10d7BackendC2Eii",
         "dlsym",
+        "kill",
         *[f"ncclProfiler_v{version}" for version in (4, 5, 6, 7)],
         *["wait", "wait3", "wait4", "waitid", "waitpid"],
     ]

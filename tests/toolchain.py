@@ -6,6 +6,15 @@ import sysconfig
 from pathlib import Path
 
 TESTS = Path(__file__).parent
+# Or frameworks send statistics, and find their address by aiming a socket at a public one.
+LOOPBACK_ONLY = {
+    "VLLM_NO_USAGE_STATS": 1,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "HF_HUB_OFFLINE": 1,
+    "RAY_USAGE_STATS_ENABLED": 0,
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+}
 APART = TESTS.parent / ".venv" / "apart"
 WHEELS = Path(sysconfig.get_path("purelib")) / "nvidia"
 CUDA = WHEELS / "cu13"

@@ -95,6 +95,10 @@ pub struct Rank {
     pub alive_ns: i64,
     /// When a survivor found it dead.
     pub found_dead_ns: Option<i64>,
+    /// The process under the agent that sent it SIGKILL.
+    pub killer_pid: Option<i32>,
+    /// An exception that it has not got over, with its time. Its engine may have kept it alive.
+    pub raised: Option<(i64, String)>,
     pub devices: BTreeMap<i32, Device>,
     pub steps: Vec<Step>,
     pub step_source: Option<&'static str>,
@@ -326,6 +330,10 @@ impl End {
 }
 
 impl Rank {
+    pub fn ended_well(&self) -> bool {
+        self.end == End::Exit(0) && self.raised.is_none()
+    }
+
     pub fn step_index(&self, number: i32) -> Option<usize> {
         let guess = usize::try_from(number.checked_sub(self.steps.first()?.number)?).ok()?;
         match self.steps.get(guess) {

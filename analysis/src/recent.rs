@@ -199,7 +199,7 @@ impl Judge<'_> {
     fn may_have_followed(&self, accused: &BTreeSet<Uuid>) -> bool {
         const SIGABRT: i32 = 6;
         let mut culprits = self.job.ranks.iter().filter(|rank| accused.contains(&rank.process));
-        culprits.any(|rank| matches!(rank.end, End::Exit(_) | End::Signal(SIGABRT)))
+        culprits.any(|rank| rank.raised.is_some() || matches!(rank.end, End::Exit(_) | End::Signal(SIGABRT)))
     }
 
     /// Ranks' last heartbeats are seconds apart. If a wait has just ended, some show it and others show

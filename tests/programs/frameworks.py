@@ -1,12 +1,11 @@
 """Two ranks under a real framework, with no launcher's variables: `frameworks.py NAME PORT`.
 
-Each says which it is in a range. No engine runs a model here, so that part of it is left out.
+Each says which it is in a range.
 """
 
 import multiprocessing
 import os
 import sys
-from types import SimpleNamespace
 
 import gputrace
 
@@ -31,8 +30,6 @@ def vllm_rank(rank):
     """Each is the only worker of its replica, so only data parallelism makes one of them rank 1."""
     from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import get_world_group, init_distributed_environment
-    from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     config = VllmConfig.__new__(VllmConfig)
     config.model_config = None
@@ -41,40 +38,6 @@ def vllm_rank(rank):
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"tcp://{ADDRESS}", local_rank=rank, backend="gloo")
     say(get_world_group().rank)
-    worker = WorkerWrapperBase()
-    worker.worker, worker.mm_receiver_cache = SimpleNamespace(execute_model=lambda _: None), None
-    for tokens, drafts in [
-        ({"a": 40, "b": 9}, {}),
-        ({}, {}),
-        ({"a": 1, "b": 3}, {"b": [5, 6]}),
-        ({"a": 1, "c": 8}, {}),
-    ]:
-        plan = SchedulerOutput.make_empty()
-        plan.num_scheduled_tokens, plan.total_num_scheduled_tokens = tokens, sum(tokens.values())
-        plan.scheduled_spec_decode_tokens = drafts
-        worker.execute_model(plan)
-
-
-def sglang_rank(rank):
-    import contextlib
-
-    import torch
-    from sglang.srt.distributed import init_distributed_environment
-    from sglang.srt.model_executor.forward_batch_info import ForwardMode
-    from sglang.srt.model_executor.model_runner import ModelRunner
-
-    init_distributed_environment(2, rank, f"tcp://{ADDRESS}", local_rank=rank, backend="gloo")
-    say(torch.distributed.get_rank())
-    for mode, tokens, is_draft in [
-        ("EXTEND", 49, False),
-        ("DECODE", 2, True),
-        ("DECODE", 4, False),
-        ("MIXED", 9, False),
-    ]:
-        runner = SimpleNamespace(is_draft_worker=is_draft, model=SimpleNamespace(_weights_invalid_error="no model"))
-        batch = SimpleNamespace(forward_mode=ForwardMode[mode], batch_size=2, input_ids=torch.zeros(tokens))
-        with contextlib.suppress(RuntimeError):
-            ModelRunner.forward(runner, batch)
 
 
 def lightning():
@@ -97,6 +60,28 @@ def lightning():
 
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(6, 2)))
+
+
+def ray():
+    from pathlib import Path
+
+    import ray.train.torch
+    import torch
+
+    def train():
+        model = ray.train.torch.prepare_model(torch.nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with gputrace.range(f"I am {ray.train.get_context().get_world_rank()}"):
+            pass
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+
+    # Without this file it asks each cloud's metadata service where it is, even with its statistics off.
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    ray.init(num_cpus=3, include_dashboard=False, object_store_memory=100 << 20)
+    ray.train.torch.TorchTrainer(train, scaling_config=ray.train.ScalingConfig(num_workers=2)).fit()
+    ray.shutdown()
 
 
 def mindspore_rank(rank):

@@ -25,6 +25,7 @@ end_update = _function("adapter_end_update", None, c_uint64)
 measure = _function("adapter_measure", None, c_size_t, c_size_t)
 has_blocks = _function("adapter_has_blocks", c_bool)
 label = _function("adapter_label", None, c_size_t, c_char_p)
+raised = _function("adapter_raised", None, c_char_p)
 unavailable = _function("adapter_unavailable", None, c_char_p)
 
 

@@ -41,7 +41,7 @@ def after_import(name: str) -> Callable[[Adapter], Adapter]:
     return register
 
 
-def wrap(owner: Any, name: str, before: Before) -> None:
+def wrap(owner: Any, name: str, before: Before, on_error: Callable[[Exception], None] | None = None) -> None:
     real = inner = getattr(owner, name)
     while hasattr(inner, "__wrapped__"):
         inner = inner.__wrapped__
@@ -53,6 +53,10 @@ def wrap(owner: Any, name: str, before: Before) -> None:
         after = guarded(what, before, dict(zip(names, args), **kwargs))
         try:
             return real(*args, **kwargs)
+        except Exception as error:
+            if on_error is not None:
+                guarded(what, on_error, error)
+            raise
         finally:
             if after is not None:
                 guarded(what, after)

@@ -1,15 +1,15 @@
-//! The `wait` functions, passed on unchanged. On the way back, a child's failure is noted for its recovery.
+//! `kill` and the `wait` functions, passed on unchanged. What they tell of another process's end is noted for its recovery.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gputrace_recorder::note_child;
+use gputrace_recorder::{note_child, note_killing};
 use libc::{id_t, idtype_t, pid_t, rusage, siginfo_t};
 
 use crate::loader::Library;
 
-const NAMES: [&CStr; 5] = [c"wait", c"waitpid", c"wait3", c"wait4", c"waitid"];
+const NAMES: [&CStr; 6] = [c"wait", c"waitpid", c"wait3", c"wait4", c"waitid", c"kill"];
 static NEXT: [AtomicPtr<c_void>; NAMES.len()] = [const { AtomicPtr::new(std::ptr::null_mut()) }; NAMES.len()];
 
 /// At loading, since the first call may be in a signal handler, where the loader cannot be asked.
@@ -74,3 +74,17 @@ pass_on!(1, waitpid(pid: pid_t, status: *mut c_int, options: c_int), |pid| reape
 pass_on!(2, wait3(status: *mut c_int, options: c_int, usage: *mut rusage), |pid| reaped(pid, status));
 pass_on!(3, wait4(pid: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage), |pid| reaped(pid, status));
 pass_on!(4, waitid(kind: idtype_t, id: id_t, info: *mut siginfo_t, options: c_int), |result| described(result, info));
+
+/// It unwinds, since a handler of a signal that a process sends itself may throw.
+#[unsafe(no_mangle)]
+extern "C-unwind" fn kill(pid: pid_t, signal: c_int) -> c_int {
+    // First, or the end might be stored before its cause.
+    if signal == libc::SIGKILL {
+        note_killing(pid);
+    }
+    // SAFETY: it is null or the C library's `kill`.
+    let real = unsafe {
+        std::mem::transmute::<*mut c_void, Option<extern "C-unwind" fn(pid_t, c_int) -> c_int>>(next(5))
+    };
+    real.map_or(-1, |real| real(pid, signal))
+}

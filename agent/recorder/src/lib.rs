@@ -34,7 +34,7 @@ pub use hook::recorder::{Recorder, running};
 pub use hook::threads::spawn;
 pub use hook::writer::Writer;
 pub use loss::{Loss, Source};
-pub use obituary::note_child;
+pub use obituary::{note_child, note_killing};
 #[doc(hidden)]
 pub use ring::fuzz;
 pub use ring::note::{Code, Device, Group, Note};

@@ -30,7 +30,12 @@ const TOGETHER_NS: i64 = 1_000_000_000;
 const BLUR_NS: i64 = 50_000_000;
 
 fn was_asked_to_stop(rank: &Rank) -> bool {
+    ended_on_request(rank) && rank.raised.is_none()
+}
+
+fn ended_on_request(rank: &Rank) -> bool {
     match rank.end {
+        End::Signal(SIGKILL) => rank.killer_pid.is_some() && rank.killer_pid != rank.pid,
         End::Signal(signal) => REQUESTS.contains(&signal),
         End::Exit(code) => REQUESTS.contains(&code.saturating_sub(128)),
         _ => false,
@@ -38,7 +43,15 @@ fn was_asked_to_stop(rank: &Rank) -> bool {
 }
 
 pub fn has_failed(rank: &Rank) -> bool {
-    matches!(rank.end, End::Signal(_) | End::Exit(_)) && rank.end != End::Exit(0) && !was_asked_to_stop(rank)
+    let ended_badly = matches!(rank.end, End::Signal(_) | End::Exit(_)) && rank.end != End::Exit(0);
+    (rank.raised.is_some() && rank.end != End::NotYet) || (ended_badly && !was_asked_to_stop(rank))
+}
+
+/// By a signal that neither a peer's end nor its own job can account for.
+fn was_killed_outright(rank: &Rank) -> bool {
+    matches!(rank.end, End::Signal(signal) if OUTRIGHT.contains(&signal))
+        && rank.raised.is_none()
+        && !was_asked_to_stop(rank)
 }
 
 pub fn how_it_ended(rank: &Rank) -> String {
@@ -48,6 +61,9 @@ pub fn how_it_ended(rank: &Rank) -> String {
             .find(|known| known.0 == signal)
             .map_or(format!("signal {signal}"), |known| known.1.into())
     };
+    if let Some((_, error)) = &rank.raised {
+        return format!("raised {error:?}");
+    }
     match rank.end {
         End::Exit(code) => format!("exited with status {code}"),
         End::Signal(signal) => format!("was killed by {}", name(signal)),
@@ -56,10 +72,13 @@ pub fn how_it_ended(rank: &Rank) -> String {
 }
 
 pub fn action(rank: &Rank) -> impl Fn(&str) -> String {
-    let end = rank.end;
-    move |place| match end {
-        End::Exit(0) => "Give every rank the same number of steps; uneven data is the usual cause.".into(),
-        End::Signal(SIGKILL) | End::Lost => {
+    let (end, killer_pid) = (rank.raised.is_none().then_some(rank.end), rank.killer_pid);
+    move |place| match (end, killer_pid) {
+        (Some(End::Exit(0)), _) => {
+            "Give every rank the same number of steps; uneven data is the usual cause.".into()
+        }
+        (Some(_), Some(pid)) => format!("Read the log of process {pid} on {place}, which sent the signal."),
+        (Some(End::Signal(SIGKILL) | End::Lost), _) => {
             format!("Look for the out-of-memory killer in `dmesg` on {place}, and for an eviction.")
         }
         _ => "Read that rank's log first: the other ranks' errors follow from its end.".into(),
@@ -75,9 +94,9 @@ fn stopped_ns(study: &Study<'_>, index: usize) -> i64 {
         .as_ref()
         .and_then(|pulse| pulse.progress_ns)
         .filter(|_| has_failed(rank) || rank.end == End::Exit(0));
-    study
-        .clocks
-        .aligned(index, last_event_ns.filter(|_| rank.end != End::Signal(SIGKILL)).unwrap_or(rank.alive_ns))
+    let last_event_ns = last_event_ns.filter(|_| rank.end != End::Signal(SIGKILL));
+    let raised_ns = rank.raised.as_ref().map(|&(time_ns, _)| time_ns);
+    study.clocks.aligned(index, raised_ns.or(last_event_ns).unwrap_or(rank.alive_ns))
 }
 
 /// How far it got: its steps, and the collectives that it began after them.
@@ -102,7 +121,9 @@ impl<'a> FirstFailure<'a> {
         let ranks = &study.job.ranks;
         let failed = || (0..ranks.len()).filter(|&index| has_failed(&ranks[index]));
         // Stages differ in how many operations they have, so only equals' progress can be compared.
-        let got_to = |index: usize| (study.equals.classes.len() == 1).then(|| progress(&ranks[index]));
+        // A rank that raised goes on with queued steps, but its time is exact.
+        let is_comparable = study.equals.classes.len() == 1 && ranks.iter().all(|rank| rank.raised.is_none());
+        let got_to = |index: usize| is_comparable.then(|| progress(&ranks[index]));
         let rank = failed().min_by_key(|&index| (got_to(index), stopped_ns(study, index)))?;
         Some(Self { study, rank, stopped_ns: failed().map(|index| stopped_ns(study, index)).min()? })
     }
@@ -113,8 +134,7 @@ impl<'a> FirstFailure<'a> {
 
     fn comes_after(&self, index: usize) -> bool {
         // A peer's end never kills a rank like this, so it must be plainly earlier to count.
-        let is_outright =
-            matches!(self.study.job.ranks[self.rank].end, End::Signal(signal) if OUTRIGHT.contains(&signal));
+        let is_outright = was_killed_outright(&self.study.job.ranks[self.rank]);
         let margin_ns = if is_outright { -BLUR_NS } else { BLUR_NS * i64::from(self.is_behind(index)) };
         stopped_ns(self.study, index) < self.stopped_ns + margin_ns
     }
@@ -140,15 +160,17 @@ fn first_to_die(study: &Study<'_>) -> Option<Vec<usize>> {
     let all = |test: &dyn Fn(&Rank) -> bool| -> Vec<_> {
         (0..ranks.len()).filter(|&index| test(&ranks[index])).collect()
     };
-    let killed = all(&|rank| matches!(rank.end, End::Signal(signal) if OUTRIGHT.contains(&signal)));
+    let killed = all(&was_killed_outright);
     // An end with no goodbye may be an ordinary `_exit`.
-    let stopped =
-        all(&|rank| was_asked_to_stop(rank) || (rank.end == End::Lost && failure.may_be_a_peers_doing()));
+    let stopped = all(&|rank| {
+        was_asked_to_stop(rank)
+            || (rank.end == End::Lost && !has_failed(rank) && failure.may_be_a_peers_doing())
+    });
     let (early, late): (Vec<usize>, Vec<_>) = stopped.iter().partition(|&&index| failure.comes_after(index));
     if !early.is_empty() {
         // Ranks that are all told to stop fail on each other as they go, and a launcher kills the slow ones.
         let others_were_too = early.iter().any(|&index| was_asked_to_stop(&ranks[index]))
-            && !(late.is_empty() && killed.is_empty());
+            && !(late.is_empty() && killed.is_empty() && !ended_on_request(&ranks[failure.rank]));
         return (2 * early.len() <= ranks.len() && !others_were_too).then_some(early);
     }
     let first_killed_ns = killed.iter().map(|&index| stopped_ns(study, index)).min();
@@ -160,9 +182,8 @@ fn first_to_die(study: &Study<'_>) -> Option<Vec<usize>> {
             && first.len() == ranks.len();
         return (!is_cancelled).then_some(first);
     }
-    let mut leavers = all(&|rank| {
-        rank.end == End::Exit(0) && study.equals.classes.len() == 1 && failure.may_be_a_peers_doing()
-    });
+    let mut leavers =
+        all(&|rank| rank.ended_well() && study.equals.classes.len() == 1 && failure.may_be_a_peers_doing());
     leavers.retain(|&index| failure.comes_after(index) && failure.is_behind(index));
     Some(if leavers.is_empty() { vec![failure.rank] } else { leavers })
 }
@@ -171,28 +192,41 @@ pub fn find(study: &Study<'_>) -> Option<Finding> {
     let (job, culprits) = (study.job, first_to_die(study)?);
     let first = &job.ranks[*culprits.iter().min_by_key(|&&index| stopped_ns(study, index))?];
     let cause = match first.end {
+        _ if first.raised.is_some() => "error",
         End::Exit(0) => "exited",
         End::Exit(_) => "error",
         _ => "died",
     };
     let mut finding = Finding::new(job, Kind::Crash, cause, &culprits);
-    let step = progress(first).0.map(|step| format!(" after step {step}")).unwrap_or_default();
+    let step = match &first.raised {
+        Some((time_ns, _)) => first
+            .steps
+            .iter()
+            .rfind(|step| step.start_ns <= *time_ns)
+            .map(|step| format!(" at step {}", step.number)),
+        None => progress(first).0.map(|step| format!(" after step {step}")),
+    };
+    let step = step.unwrap_or_default();
     let followed = |&index: &usize| {
-        !culprits.contains(&index) && !matches!(job.ranks[index].end, End::NotYet | End::Exit(0))
+        !culprits.contains(&index) && job.ranks[index].end != End::NotYet && !job.ranks[index].ended_well()
     };
     let followers: Vec<_> = (0..job.ranks.len()).filter(followed).collect();
-    let is_alike = |rank: &Rank| rank.end == first.end && progress(rank) == progress(first);
+    let is_alike =
+        |rank: &Rank| how_it_ended(rank) == how_it_ended(first) && progress(rank) == progress(first);
     let rest = match followers.len() {
         0 => String::new(),
         _ if job.ranks.iter().all(is_alike) => ", as all the others then did at the same point".into(),
         count => format!(", and {} ended after that", counted(count as u64, "other rank", "other ranks")),
     };
-    let how = how_it_ended(first).replace("was ", super::verb(culprits.len(), "was ", "were "));
+    let how = how_it_ended(first);
+    let how = how
+        .strip_prefix("was ")
+        .map_or(how.clone(), |rest| format!("{} {rest}", super::verb(culprits.len(), "was", "were")));
     finding.summary = format!("{} {how}{step}{rest}.", subject(job, &culprits));
     (finding.action, finding.since_ns) = (action(first)(&finding.place()), Some(first.alive_ns));
     let rows = rows_of(job, Table::Processes);
     finding.query = format!(
-        "SELECT rank, node, state, exit_code, signal, make_timestamp(time_ns // 1000) AS ended {rows} AND state != 'running' AND rank IS NOT NULL ORDER BY time_ns;"
+        "SELECT rank, node, state, exit_code, signal, attrs, make_timestamp(time_ns // 1000) AS ended {rows} AND state != 'running' AND rank IS NOT NULL ORDER BY time_ns;"
     );
     finding.evidence = json!({"ended": how_it_ended(first), "last_step": progress(first).0, "followed_by": job.numbers(followers)});
     Some(finding)

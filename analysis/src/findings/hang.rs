@@ -221,7 +221,7 @@ impl Hang<'_> {
         let (job, count) = (self.study.job, culprits.len());
         let first = &job.ranks[culprits[0]];
         match cause {
-            "died" => {
+            "died" | "error" => {
                 self.finding(Kind::Crash, cause, culprits, &crash::how_it_ended(first), crash::action(first))
             }
             "exited" => self.finding(Kind::Hang, cause, culprits, "exited without arriving", |_| {
@@ -279,7 +279,10 @@ impl Hang<'_> {
             // One that was stopped, and killed with the rest, was not found dead while they waited.
             let found_dead_ns =
                 rank.found_dead_ns.map(|time_ns| self.study.clocks.aligned(index, time_ns) + ARRIVING_NS);
+            let raised_ns =
+                rank.raised.as_ref().map(|&(time_ns, _)| self.study.clocks.aligned(index, time_ns));
             let cause = match rank.end {
+                _ if raised_ns.is_some_and(|raised_ns| raised_ns <= self.since_ns + ARRIVING_NS) => "error",
                 _ if !self.is_silent(index) => "never_arrived",
                 End::Exit(0) => "exited",
                 End::Exit(_) => "died",

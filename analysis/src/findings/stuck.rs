@@ -56,7 +56,7 @@ pub fn stale_dumps(job: &Job) -> Vec<bool> {
 }
 
 pub fn find(study: &Study<'_>) -> Vec<Option<Stuck>> {
-    let all_ended_well = study.job.ranks.iter().all(|rank| rank.end == End::Exit(0));
+    let all_ended_well = study.job.ranks.iter().all(Rank::ended_well);
     let stale = stale_dumps(study.job);
     let of_rank = |(index, rank): (usize, &Rank)| {
         let open = still_open(rank).filter(|_| !stale[index]);

@@ -91,7 +91,7 @@ pub(super) async fn load(source: &Source<'_>, job: &mut Job, wanted: &[Part]) ->
 /// What a rank did some time ago would pass for the last that it did before it stopped.
 pub(super) fn drop_stale(job: &mut Job) {
     let has_stopped = |rank: &Rank| {
-        !matches!(rank.end, End::NotYet | End::Exit(0))
+        (rank.end != End::NotYet && !rank.ended_well())
             || rank.pulse.as_ref().is_some_and(|pulse| pulse.is_stalled)
     };
     if job.ranks.iter().any(has_stopped) {

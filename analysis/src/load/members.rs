@@ -18,6 +18,9 @@ fn revise(rank: &mut Rank, row: &ProcessRow<'_>) {
     let attributes = attributes(row.attrs);
     (rank.pid, rank.host, rank.node) = (row.pid, row.host.map(Into::into), row.node.map(Into::into));
     rank.found_dead_ns = attributes["found_dead_ns"].as_i64();
+    rank.killer_pid = attributes["killer_pid"].as_i64().and_then(|pid| pid.try_into().ok());
+    let raised_ns = attributes["raised_ns"].as_i64().map(|time_ns| time_ns.clamp(-(1 << 60), 1 << 62));
+    rank.raised = raised_ns.zip(attributes["raised"].as_str().map(Into::into));
     rank.end = match (attributes["format"].as_str(), row.exit_code, row.signal) {
         (Some("flight_recorder"), ..) => End::Dump,
         (Some(_), ..) => End::Trace,

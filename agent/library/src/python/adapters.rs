@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gputrace_identity::{Framework, Teller, World};
-use gputrace_recorder::{Source, SpanKind, record, record_if_running};
+use gputrace_recorder::{Note, Source, SpanKind, record, record_if_running};
 
 use crate::api::text;
 use crate::loader::Library;
@@ -19,6 +19,7 @@ macro_rules! modules {
 /// Each may import those before it.
 const MODULES: [(&str, &str); 8] =
     modules!["__init__", "native", "patching", "ranks", "pytorch", "compiling", "serving", "start"];
+const MAX_ERROR_CHARS: usize = 200;
 const FILE_INPUT: c_int = 257;
 
 /// Extension modules that show a framework other than PyTorch being imported.
@@ -139,4 +140,11 @@ unsafe extern "C" fn gputrace_adapter_unavailable(why: *const c_char) {
     // SAFETY: by the caller's promise.
     let why = unsafe { CStr::from_ptr(why) }.to_string_lossy();
     record(Source::Python, |writer| writer.unavailable(&why));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn gputrace_adapter_raised(error: *const c_char) {
+    // SAFETY: by the caller's promise.
+    let error = unsafe { CStr::from_ptr(error) }.to_string_lossy().chars().take(MAX_ERROR_CHARS).collect();
+    record_if_running(Source::Python, |writer| writer.note(&Note::Raised(error)));
 }

@@ -96,6 +96,7 @@ pub fn ring_seeds() -> Vec<Vec<u8>> {
     let notes = [
         Note::Buffering,
         Note::Pausing(true),
+        Note::Raised("error".into()),
         Note::Paused { why: "why".into(), duration_ns: Some(1) },
         Note::Version { library: "library".into(), version: "1".into() },
         Note::Device(Device::default()),

@@ -19,6 +19,8 @@ pub enum Note {
     Buffering,
     /// The program has paused, or resumed.
     Pausing(bool),
+    /// An exception has left an engine's work.
+    Raised(String),
     Device(Device),
     Group(Group),
     Code(Code),

@@ -14,6 +14,7 @@ use arrow_array::RecordBatch;
 use gputrace_proto::{Batch, CodeObject, TableRows, Trigger, reason};
 use gputrace_schema::{GapRow, HeartbeatRow, ProcessRow, Rows, Table, accounting, ipc};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::detail::{Detail, Mark, Shelf, Tables};
 use super::sampler::Sampler;
@@ -23,6 +24,7 @@ use super::windows::Windows;
 use crate::clock::{Clock, Moment, Ticker, wall_ns};
 use crate::loss::{Loss, Source};
 use crate::manifest::{End, Manifest, json_object};
+use crate::obituary;
 use crate::ring::Ring;
 use crate::ring::chunks::Cursor;
 use crate::ring::record::{self, Record, SpanKind};
@@ -170,7 +172,7 @@ impl Sealer {
         let cursor = Cursor::now(ring.chunks());
         let open = if occasion == Occasion::Drain { Vec::new() } else { ring.slots().open_spans() };
         let now = self.read_clock(ring, occasion);
-        let versions = self.state.facts.versions.len();
+        let described = self.state.facts.as_described();
         let now = self.translate(ring, manifest, &cursor, open.as_slice(), now, end);
         self.state.cursor = cursor;
         self.report_losses(ring, now.wall_ns);
@@ -184,7 +186,7 @@ impl Sealer {
                 self.rows.push(&gap(now.wall_ns, source, "dropped", None, detail));
             }
         }
-        if std::mem::take(&mut self.describe) || end.is_some() || self.state.facts.versions.len() != versions
+        if std::mem::take(&mut self.describe) || end.is_some() || self.state.facts.as_described() != described
         {
             self.describe_process(manifest, now.wall_ns, end, matches!(occasion, Occasion::Recovery { .. }));
         }
@@ -356,10 +358,18 @@ impl Sealer {
         let mut versions = self.state.facts.versions.clone();
         versions.insert("gputrace".into(), env!("CARGO_PKG_VERSION").into());
         let versions = json_object(&versions);
+        let raised = self.state.facts.raised.as_ref();
+        let attrs = [
+            // Its last sign of life may be long before its death, if it was stopped.
+            ("found_dead_ns", is_recovery.then(|| json!(wall_ns()))),
+            ("killer_pid", is_recovery.then(|| obituary::killer(manifest)).flatten().map(|pid| json!(pid))),
+            ("raised", raised.map(|raised| json!(raised.error))),
+            ("raised_ns", raised.map(|raised| json!(raised.time_ns))),
+        ];
+        let attrs = Map::from_iter(attrs.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
         self.rows.push(&ProcessRow {
             versions: versions.as_deref(),
-            // Its last sign of life may be long before its death, if it was stopped.
-            attrs: is_recovery.then(|| format!(r#"{{"found_dead_ns":{}}}"#, wall_ns())).as_deref(),
+            attrs: (!attrs.is_empty()).then(|| Value::Object(attrs).to_string()).as_deref(),
             ..manifest.row(time_ns, self.state.revision, end)
         });
         self.state.revision += 1;

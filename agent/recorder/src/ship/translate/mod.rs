@@ -30,6 +30,16 @@ use crate::ring::slots::OpenSpan;
 use crate::stack::Frame;
 use crate::wanted::Muted;
 
+/// An engine's worker goes on with the steps that were queued. After more than these, it has got over its exception.
+const QUEUED_STEPS: i64 = 16;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Raised {
+    pub error: String,
+    pub time_ns: i64,
+    steps_since: i64,
+}
+
 /// What the records have said of the process so far.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
@@ -43,10 +53,18 @@ pub struct Facts {
     pub step: Option<i64>,
     pub step_ns: i64,
     pub oom_ns: Option<i64>,
+    pub raised: Option<Raised>,
     /// Collectives already written as unfinished, by their start. One may yet end while the process exits.
     unfinished: BTreeSet<u64>,
     /// In ticks, and as it was written.
     last_snapshot: Option<(u64, i64)>,
+}
+
+impl Facts {
+    /// It changes when the process's row should.
+    pub fn as_described(&self) -> (usize, Option<i64>) {
+        (self.versions.len(), self.raised.as_ref().map(|raised| raised.time_ns))
+    }
 }
 
 /// What is worth keeping between batches, and can be rebuilt.
@@ -150,6 +168,10 @@ impl Translator<'_> {
             start => self.clock.span(start, body.end),
         };
         (self.facts.step, self.facts.step_ns) = (Some(body.step), duration_ns);
+        self.facts.raised.take_if(|raised| {
+            raised.steps_since += i64::from(start_ns > raised.time_ns);
+            raised.steps_since > QUEUED_STEPS
+        });
         let phase = self.term(body.batch.phase as u32);
         self.rows.push(&StepRow {
             start_ns,
