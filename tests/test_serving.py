@@ -79,6 +79,8 @@ class WorkerWrapperBase:
     def execute_model(self, scheduler_output):
         if scheduler_output.action == "!":
             raise ValueError("it was \\x1b[31mbad\\nand long")
+        if scheduler_output.action == "?":
+            raise ValueError("Connection closed by peer")
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(torch.ones(1))""")
 
@@ -89,17 +91,39 @@ def with_workers(site, program):
     return site.report()
 
 
-@pytest.mark.parametrize(("steps_after", "is_named"), [(0, True), (16, True), (17, False)])
-def test_a_caught_exception_is_a_crash_unless_the_worker_gets_over_it(site, steps_after, is_named):
+@pytest.mark.parametrize(
+    ("script", "is_named"),
+    [
+        ("..!", True),
+        ("..!" + "." * 16, True),
+        ("..!" + "." * 17, False),
+        ("..!" + "." * 16 + "!.", True),
+        # What a peer's end does to it, as when a busy job is cancelled.
+        ("..?", False),
+    ],
+)
+def test_a_caught_exception_is_a_crash_unless_the_worker_gets_over_it(site, script, is_named):
+    """Its peer is behind, and is killed at once."""
     program = f"""
-workers = [start(0, "." * (3 + {steps_after})), start(1, "..!" + "." * {steps_after})]
-time.sleep(0.2)
-for worker in workers:
-    worker.kill()
-    worker.join()"""
+workers = [start(0, ".."), start(1, {script!r})]
+[worker.kill() for worker in workers], [worker.join() for worker in workers]"""
     report = with_workers(site, program)
     assert faults(report) == ({"crash": [1]} if is_named else {})
     assert ('raised "ValueError: it was \\u{1b}[31mbad" at step 2' in report["verdict"]) == is_named
+
+
+def test_a_worker_that_is_killed_while_others_run_on_is_named_with_its_killer(site):
+    program = """
+workers = [start(rank, "...") for rank in range(3)]
+workers[1].kill()
+time.sleep(2)
+for worker in workers:
+    worker.terminate()
+    worker.join()"""
+    report = with_workers(site, program)
+    assert faults(report) == {"crash": [1]}
+    killer = site.value("SELECT parent_pid FROM processes WHERE rank = 1")
+    assert f"process {killer} on" in report["findings"][0]["action"]
 
 
 def test_a_worker_that_raised_is_named_while_it_lives_and_its_peer_waits(site):

@@ -97,7 +97,9 @@ pub struct Rank {
     pub found_dead_ns: Option<i64>,
     /// The process under the agent that sent it SIGKILL.
     pub killer_pid: Option<i32>,
-    /// An exception that it has not got over, with its time. Its engine may have kept it alive.
+    /// Another process killed it, along with or after all other ranks.
+    pub was_dismissed: bool,
+    /// An exception of its own that it has not got over, with its time. Its engine may have kept it alive.
     pub raised: Option<(i64, String)>,
     pub devices: BTreeMap<i32, Device>,
     pub steps: Vec<Step>,

@@ -30,12 +30,9 @@ const TOGETHER_NS: i64 = 1_000_000_000;
 const BLUR_NS: i64 = 50_000_000;
 
 fn was_asked_to_stop(rank: &Rank) -> bool {
-    ended_on_request(rank) && rank.raised.is_none()
-}
-
-fn ended_on_request(rank: &Rank) -> bool {
     match rank.end {
-        End::Signal(SIGKILL) => rank.killer_pid.is_some() && rank.killer_pid != rank.pid,
+        _ if rank.raised.is_some() => false,
+        _ if rank.was_dismissed => true,
         End::Signal(signal) => REQUESTS.contains(&signal),
         End::Exit(code) => REQUESTS.contains(&code.saturating_sub(128)),
         _ => false,
@@ -133,9 +130,10 @@ impl<'a> FirstFailure<'a> {
     }
 
     fn comes_after(&self, index: usize) -> bool {
-        // A peer's end never kills a rank like this, so it must be plainly earlier to count.
-        let is_outright = was_killed_outright(&self.study.job.ranks[self.rank]);
-        let margin_ns = if is_outright { -BLUR_NS } else { BLUR_NS * i64::from(self.is_behind(index)) };
+        // A peer's end never fails a rank like this, so it must be plainly earlier to count.
+        let rank = &self.study.job.ranks[self.rank];
+        let is_own = was_killed_outright(rank) || rank.raised.is_some();
+        let margin_ns = if is_own { -BLUR_NS } else { BLUR_NS * i64::from(self.is_behind(index)) };
         stopped_ns(self.study, index) < self.stopped_ns + margin_ns
     }
 
@@ -170,7 +168,7 @@ fn first_to_die(study: &Study<'_>) -> Option<Vec<usize>> {
     if !early.is_empty() {
         // Ranks that are all told to stop fail on each other as they go, and a launcher kills the slow ones.
         let others_were_too = early.iter().any(|&index| was_asked_to_stop(&ranks[index]))
-            && !(late.is_empty() && killed.is_empty() && !ended_on_request(&ranks[failure.rank]));
+            && !(late.is_empty() && killed.is_empty());
         return (2 * early.len() <= ranks.len() && !others_were_too).then_some(early);
     }
     let first_killed_ns = killed.iter().map(|&index| stopped_ns(study, index)).min();

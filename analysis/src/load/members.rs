@@ -10,6 +10,13 @@ use super::{Source, for_each_row};
 use crate::Result;
 use crate::job::{Device, End, Gap, Job, Rank};
 
+/// In what Gloo, NCCL and vLLM's queues raise once a peer has gone.
+const OF_A_PEERS_END: [&str; 5] =
+    [" by peer", " by remote peer", "remote process exited", "Broken pipe", "RuntimeError: cancelled"];
+/// How much longer another rank may seem to live: if it was killed too or its end is not yet known, and otherwise.
+const KILLED_TOGETHER_NS: i64 = 1_000_000_000;
+const ENDED_TOGETHER_NS: i64 = 50_000_000;
+
 pub fn attributes(attrs: Option<&str>) -> Value {
     attrs.and_then(|attrs| serde_json::from_str(attrs).ok()).unwrap_or_default()
 }
@@ -18,9 +25,9 @@ fn revise(rank: &mut Rank, row: &ProcessRow<'_>) {
     let attributes = attributes(row.attrs);
     (rank.pid, rank.host, rank.node) = (row.pid, row.host.map(Into::into), row.node.map(Into::into));
     rank.found_dead_ns = attributes["found_dead_ns"].as_i64();
-    rank.killer_pid = attributes["killer_pid"].as_i64().and_then(|pid| pid.try_into().ok());
     let raised_ns = attributes["raised_ns"].as_i64().map(|time_ns| time_ns.clamp(-(1 << 60), 1 << 62));
-    rank.raised = raised_ns.zip(attributes["raised"].as_str().map(Into::into));
+    let is_own = |error: &&str| !OF_A_PEERS_END.iter().any(|sign| error.contains(sign));
+    rank.raised = raised_ns.zip(attributes["raised"].as_str().filter(is_own).map(Into::into));
     rank.end = match (attributes["format"].as_str(), row.exit_code, row.signal) {
         (Some("flight_recorder"), ..) => End::Dump,
         (Some(_), ..) => End::Trace,
@@ -29,6 +36,22 @@ fn revise(rank: &mut Rank, row: &ProcessRow<'_>) {
         _ if row.state == "running" => End::NotYet,
         _ => End::Lost,
     };
+    // One that is dumping core may be killed too, and keeps its own signal.
+    let killer_pid = attributes["killer_pid"].as_i64().and_then(|pid| pid.try_into().ok());
+    rank.killer_pid = killer_pid.filter(|_| matches!(rank.end, End::Signal(9) | End::Lost));
+}
+
+/// A rank that was killed while others ran on is their cause of death, whoever killed it.
+fn note_dismissals(ranks: &mut [Rank]) {
+    let surely_alive_ns = |rank: &Rank| match rank.killer_pid.is_some() || rank.end == End::NotYet {
+        true => rank.alive_ns - KILLED_TOGETHER_NS,
+        false => rank.alive_ns - ENDED_TOGETHER_NS,
+    };
+    let last_ns = ranks.iter().map(surely_alive_ns).max();
+    for rank in ranks {
+        rank.was_dismissed =
+            rank.killer_pid.is_some() && rank.killer_pid != rank.pid && Some(rank.alive_ns) >= last_ns;
+    }
 }
 
 pub async fn load(source: &Source<'_>) -> Result<Job> {
@@ -49,6 +72,7 @@ pub async fn load(source: &Source<'_>) -> Result<Job> {
             revise(&mut ranks[index], &row);
         }
     )?;
+    note_dismissals(&mut ranks);
     for_each_row!(source, all(Table::Devices), |index, row: DeviceRow| {
         ranks[index].devices.insert(
             row.device,

@@ -34,7 +34,7 @@ use words::WORD;
 use crate::loss::{Loss, Source};
 use crate::sys::Mapping;
 
-const MAGIC: u64 = u64::from_le_bytes(*b"gtring05");
+const MAGIC: u64 = u64::from_le_bytes(*b"gtring06");
 const CHUNK_WORDS: usize = 1024;
 const HEADER_WORDS: usize = 512;
 const MANIFEST_WORDS: usize = 4096;

@@ -24,7 +24,10 @@ impl Translator<'_> {
             Note::Version { library, version } => drop(self.facts.versions.insert(library, version)),
             // Those that follow the first are usually its effects.
             Note::Raised(error) => {
-                _ = self.facts.raised.get_or_insert(super::Raised { error, time_ns, steps_since: 0 })
+                self.facts
+                    .raised
+                    .get_or_insert(super::Raised { error, time_ns, steps_since: 0 })
+                    .steps_since = 0;
             }
             Note::Buffering => drop(self.facts.buffering_sources.insert(source.into())),
             Note::Unavailable(why) => self.rows.push(&gap(time_ns, source, "unavailable", None, &why)),
