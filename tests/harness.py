@@ -147,7 +147,7 @@ def faults(report):
     """The culprits by kind, without the findings that a healthy job may have."""
     found = {}
     for finding in report["findings"]:
-        if finding["kind"] not in ("incomplete", "idle"):
+        if finding["kind"] not in ("incomplete", "idle", "late"):
             found[finding["kind"]] = sorted(found.get(finding["kind"], []) + finding["ranks"])
     return found
 

@@ -7,6 +7,7 @@ import random
 import re
 from collections import defaultdict
 
+import pyarrow
 import pytest
 from harness import ROOT, faults
 
@@ -205,6 +206,39 @@ def test_a_worker_that_is_slowed_in_a_real_trace_is_named(site, name, worker, fa
     stretch(traces, worker, factor)
     site.load(write_traces(site.folder / "stretched", traces))
     assert faults(site.report()).get("straggler") == [*EXPECTED[name]["found"].get("straggler", []), worker]
+
+
+def forget_kernels(store):
+    """Leaves what an agent without CUPTI records."""
+    for path in store.glob("_gputrace/commits/*/*.json"):
+        compression = None if path.read_bytes().startswith(b"{") else "zstd"
+        commit = json.loads(pyarrow.input_stream(path, compression=compression).read())
+        commit["files"] = [file for file in commit["files"] if file["table"] not in ("kernels", "copies", "summaries")]
+        path.write_text(json.dumps(commit))
+
+
+@pytest.mark.parametrize(
+    ("name", "slowed", "stragglers", "late"),
+    [
+        ("stragglers/slow-worker", None, [0], None),
+        ("stragglers/long-last-stage", None, None, None),
+        ("stragglers/long-last-stage", 4, None, [4]),
+        ("stragglers/uneven-sequences", None, None, [0]),
+        ("awkward/lost-records", None, None, None),
+        ("awkward/skewed-clock", None, [1], None),
+    ],
+)
+def test_without_kernels_only_culprits_are_accused(site, name, slowed, stragglers, late):
+    traces = read_traces(name)
+    if slowed:
+        stretch(traces, slowed, 1.5)
+    site.load(write_traces(site.folder / "traces", traces))
+    forget_kernels(site.store)
+    report = site.report()
+    assert (report["kernels"], report["slowdown"]) == ([], None)
+    assert faults(report) == ({"straggler": stragglers} if stragglers else {})
+    hints = {finding["kind"]: finding["evidence"].get("late_ranks") for finding in report["findings"]}
+    assert hints.get("late") == late
 
 
 def test_memory_agrees_with_the_totals_that_the_trace_records(site):

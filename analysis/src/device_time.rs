@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::cover::Cover;
-use crate::job::{Class, Doing, Job, Rank, Work};
+use crate::job::{Class, Doing, Job, Rank, Window, Work};
 use crate::stats::ratio;
 
 const TOP_KERNELS: usize = 20;
 
-/// Compute, exposed communication, exposed copies and idle time add up to the span.
+/// Compute, exposed communication, exposed copies and idle time add up to the span, which leaves out steps
+/// whose kernels were not timed.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct DeviceTime {
     pub span_ns: Option<i64>,
@@ -45,7 +46,7 @@ impl DeviceTime {
         }
     }
 
-    fn of_work<'a>(work: impl Iterator<Item = &'a Work> + Clone) -> Self {
+    fn of_work<'a>(work: impl Iterator<Item = &'a Work> + Clone, untimed: &Cover) -> Self {
         let (Some(first), Some(end_ns)) = (work.clone().next(), work.clone().map(|work| work.end_ns).max())
         else {
             return Self::default();
@@ -58,17 +59,22 @@ impl DeviceTime {
                 .total()
         };
         let all = [Class::Compute, Class::Communication, Class::Copy];
-        Self::from_covered(end_ns - first.start_ns, [&all[..1], &all[1..2], &all[..2], &all].map(covered))
+        let span_ns = end_ns - first.start_ns - untimed.between(first.start_ns, end_ns);
+        Self::from_covered(span_ns, [&all[..1], &all[1..2], &all[..2], &all].map(covered))
     }
 
     /// Summaries tell only which windows had work, so the span is theirs.
     fn of_windows(rank: &Rank, device: i32) -> Self {
         let windows =
             || rank.windows.iter().filter_map(|window| Some((window, window.covered_ns.get(&device)?)));
-        let span = windows()
-            .next()
-            .zip(windows().next_back())
-            .map(|((first, _), (last, _))| last.start_ns + last.duration_ns - first.start_ns);
+        let span = windows().next().zip(windows().next_back()).map(|((first, _), (last, _))| {
+            let is_between = |one: &&Window| (first.start_ns..last.start_ns).contains(&one.start_ns);
+            let is_untimed = |one: &&Window| one.covered_ns.is_empty() && one.collective_ns > 0;
+            let untimed = rank.windows.iter().filter(is_between).filter(is_untimed);
+            last.start_ns + last.duration_ns
+                - first.start_ns
+                - untimed.map(|one| one.duration_ns).sum::<i64>()
+        });
         span.map_or_else(Self::default, |span_ns| {
             Self::from_covered(
                 span_ns,
@@ -78,7 +84,7 @@ impl DeviceTime {
     }
 
     /// The whole rank's, and each device's if it has several.
-    pub(crate) fn of(rank: &Rank) -> (Self, BTreeMap<i32, Self>) {
+    pub(crate) fn of(rank: &Rank, untimed: &Cover) -> (Self, BTreeMap<i32, Self>) {
         let mut devices: BTreeSet<_> = rank
             .work
             .chunk_by(|one, next| one.device == next.device)
@@ -89,21 +95,22 @@ impl DeviceTime {
         }
         let of_device = |&device: &i32| match rank.is_summarised() {
             true => (device, Self::of_windows(rank, device)),
-            false => {
-                (device, Self::of_work(rank.work.iter().filter(move |work| i32::from(work.device) == device)))
-            }
+            false => (
+                device,
+                Self::of_work(rank.work.iter().filter(move |work| i32::from(work.device) == device), untimed),
+            ),
         };
         let mut each: BTreeMap<_, _> = devices.iter().map(of_device).collect();
         match each.len() {
             0 | 1 => (each.pop_first().unwrap_or_default().1, each),
             _ if rank.is_summarised() => (Self::default(), each),
-            _ => (Self::of_work(rank.work.iter()), each),
+            _ => (Self::of_work(rank.work.iter(), untimed), each),
         }
     }
 }
 
 /// Each moment goes to the most telling thing that any thread was in.
-pub(crate) fn host_during_idle(rank: &Rank) -> BTreeMap<&'static str, i64> {
+pub(crate) fn host_during_idle(rank: &Rank, untimed: &Cover) -> BTreeMap<&'static str, i64> {
     if rank.is_summarised() {
         return BTreeMap::new();
     }
@@ -115,7 +122,7 @@ pub(crate) fn host_during_idle(rank: &Rank) -> BTreeMap<&'static str, i64> {
         .zip(rank.work.iter().map(|work| work.end_ns).max())
         .into_iter()
         .collect();
-    let (mut idle, mut shares) = (whole.minus(&busy), BTreeMap::new());
+    let (mut idle, mut shares) = (whole.minus(&busy).minus(untimed), BTreeMap::new());
     for (doing, name) in Doing::ALL.into_iter().filter(|&(doing, _)| rank.doing[doing as usize].total() > 0) {
         let rest = idle.minus(&rank.doing[doing as usize]);
         shares.insert(name, idle.total() - rest.total());

@@ -56,7 +56,7 @@ impl Conduct {
     fn of(job: &Job, rank: &Rank, is_send_recv: &[bool]) -> Self {
         if rank.operations.iter().all(|operation| operation.is_open) {
             let is_blind = rank.windows.iter().any(|window| {
-                window.has_pairwise || window.kernels.iter().any(|&(shape, ..)| is_send_recv[shape as usize])
+                window.pairwise > 0 || window.kernels.iter().any(|&(shape, ..)| is_send_recv[shape as usize])
             });
             return Self { is_blind, ..Self::default() };
         }
@@ -90,6 +90,29 @@ fn by_groups(job: &Job, conducts: &[Conduct]) -> Option<Vec<usize>> {
         members.iter().map(|&rank| conducts[rank].habit).collect::<BTreeSet<_>>().len() == 1
             && !members.iter().any(is_across)
     });
+    joined(job, &groups)
+}
+
+/// The same from summaries, which name no peers: a group is across stages if two members exchange in one group.
+fn by_summarised_groups(job: &Job) -> Option<Vec<usize>> {
+    let mut groups = BTreeMap::<_, BTreeSet<usize>>::new();
+    for (index, rank) in job.ranks.iter().enumerate() {
+        let names = rank.windows.iter().flat_map(|window| &window.groups).filter_map(|&(name, _)| name);
+        BTreeSet::from_iter(names)
+            .into_iter()
+            .for_each(|name| _ = groups.entry(name).or_default().insert(index));
+    }
+    let pipelines =
+        |rank: &Rank| BTreeSet::from_iter(rank.windows.iter().flat_map(|one| one.pairwise_in.clone()));
+    let pipelines = Vec::from_iter(job.ranks.iter().map(pipelines));
+    groups.retain(|_, members| {
+        let mut seen = BTreeSet::new();
+        members.iter().flat_map(|&rank| &pipelines[rank]).all(|name| seen.insert(name))
+    });
+    joined(job, &groups)
+}
+
+fn joined<K>(job: &Job, groups: &BTreeMap<K, BTreeSet<usize>>) -> Option<Vec<usize>> {
     let mut least: Vec<_> = (0..job.ranks.len()).collect();
     let join = |least: &mut [usize], members: &BTreeSet<usize>| {
         let first = members.iter().map(|&rank| least[rank]).min().unwrap_or(0);
@@ -106,6 +129,13 @@ fn kernel_names(job: &Job, rank: &Rank) -> BTreeSet<u32> {
     shapes.into_iter().map(|shape| job.shapes[shape as usize].name).collect()
 }
 
+/// The first and the last stage exchange half as often as the others. This is a step's number, as a power of two.
+fn exchanges_in_summaries(rank: &Rank) -> Option<i32> {
+    let steps = rank.windows.iter().filter_map(|window| window.steps).map(|(first, last)| last - first + 1);
+    let exchanges = rank.windows.iter().map(|window| window.pairwise as f64).sum::<f64>();
+    (exchanges > 0.0).then(|| (exchanges / steps.sum::<i64>().max(1) as f64).log2().round() as i32)
+}
+
 impl Equals {
     /// Stages are told by who receives from whom; failing that by groups; failing that by habits and kernels.
     pub fn of(job: &Job) -> Self {
@@ -114,6 +144,9 @@ impl Equals {
         let conducts: Vec<_> = job.ranks.iter().map(|rank| Conduct::of(job, rank, &is_send_recv)).collect();
         let is_blind = conducts.iter().any(|conduct| conduct.is_blind);
         let grouped = is_blind.then(|| by_groups(job, &conducts)).flatten();
+        // Only a hint, since a group of the first and the last stage may not show.
+        let has_no_other_sign = is_blind && grouped.is_none() && job.shapes.is_empty();
+        let summarised = has_no_other_sign.then(|| by_summarised_groups(job)).flatten();
         let (mut classes, mut pipeline_of) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (index, rank) in job.ranks.iter().enumerate() {
             // A ring, as in context parallelism, has no first stage.
@@ -125,7 +158,14 @@ impl Equals {
             let stage = match &grouped {
                 Some(least) => least[index] as u64,
                 None if is_blind => {
-                    FixedState::default().hash_one((conducts[index].habit, kernel_names(job, rank)))
+                    let (habit, names) = (conducts[index].habit, kernel_names(job, rank));
+                    let exchanges = exchanges_in_summaries(rank).filter(|_| habit.is_none());
+                    FixedState::default().hash_one((
+                        habit,
+                        exchanges,
+                        names,
+                        summarised.as_ref().map(|least| least[index]),
+                    ))
                 }
                 None => depth as u64,
             };

@@ -110,6 +110,7 @@ pub struct Rank {
     /// Its first operations were not read, so counting them tells nothing.
     pub is_cut: bool,
     pub doing: [Cover; Doing::ALL.len()],
+    pub has_launched: bool,
     /// By communicator: the last operation that a dump says was finished.
     pub completed: BTreeMap<u32, i64>,
     /// Where its first unfinished operation was called.
@@ -163,6 +164,7 @@ pub struct Compiled {
 }
 
 pub struct Device {
+    pub is_nvidia: bool,
     pub name: Option<String>,
     pub uuid: Option<String>,
     pub memory_bytes: Option<i64>,
@@ -277,7 +279,14 @@ pub struct Window {
     /// By `Doing`.
     pub causes_ns: [i64; Doing::CAUSES],
     pub collective_ns: i64,
-    pub has_pairwise: bool,
+    /// Sends and receives aside.
+    pub longest_collective_ns: i64,
+    /// Likewise, by the name of their group.
+    pub groups: Vec<(Option<Name>, f32)>,
+    /// Sends and receives: their number, their time and their groups.
+    pub pairwise: i64,
+    pub pairwise_ns: i64,
+    pub pairwise_in: Vec<Name>,
     /// By device: the time covered by compute, by communication, by either, and by anything.
     pub covered_ns: BTreeMap<i32, [i64; 4]>,
     /// Kernels by shape, which here is only their name: how many, and their total time.
@@ -296,6 +305,10 @@ impl Job {
     /// When any rank was last heard from.
     pub fn alive_ns(&self) -> i64 {
         self.ranks.iter().map(|rank| rank.alive_ns).max().unwrap_or(0)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.end == End::NotYet)
     }
 
     pub fn index_of(&self, rank: i32) -> Option<usize> {
@@ -347,6 +360,15 @@ impl Rank {
     /// Whether its totals are to be taken from `windows`.
     pub fn is_summarised(&self) -> bool {
         self.work.is_empty() || (self.captured.is_some() && !self.windows.is_empty())
+    }
+
+    /// Having a device does not tell: a job on the CPU may have asked how many there are.
+    pub fn works_on_a_device(&self) -> bool {
+        let has_only_summaries =
+            self.operations.is_empty() && self.windows.iter().any(|window| window.collective_ns > 0);
+        self.has_launched
+            || self.operations.iter().any(|operation| operation.on_device)
+            || (has_only_summaries && !self.devices.is_empty())
     }
 
     /// Whether its per-event rows go on to its last progress.

@@ -25,6 +25,7 @@ mod report;
 mod stats;
 mod steps;
 mod study;
+mod untimed;
 pub mod views;
 mod what_if;
 pub mod words;

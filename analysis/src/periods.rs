@@ -24,6 +24,10 @@ pub struct Period {
     /// The parts of `idle` spent on these, by `Doing`.
     pub causes: [f32; Doing::CAUSES],
     pub operations: u32,
+    /// Sends and receives aside.
+    pub longest_collective: f32,
+    /// The rank works on a device whose kernels were not timed, so `idle` and `waiting` both hide compute.
+    pub is_untimed: bool,
 }
 
 impl Period {
@@ -121,6 +125,13 @@ pub fn bounds(rank: &Rank) -> Vec<(i32, i64, i64)> {
     bounds
 }
 
+/// The sum of a period's operations, whatever ran beside them.
+#[derive(Default)]
+pub struct ByGroup {
+    pub collectives: BTreeMap<Option<u32>, f64>,
+    pub pairwise: f64,
+}
+
 /// By rank. They are in order of step, and a rank may lack some.
 pub struct Periods {
     pub ranks: Vec<Vec<Period>>,
@@ -141,12 +152,25 @@ impl Periods {
             let causes: [_; Doing::CAUSES] = std::array::from_fn(|doing| rank.doing[doing].minus(&busy));
             let begun_before =
                 |time_ns: i64| rank.operations.partition_point(|operation| operation.start_ns < time_ns);
+            let work_before = |time_ns: i64| rank.work.partition_point(|work| work.start_ns < time_ns);
+            let works_on_a_device = rank.works_on_a_device();
             let period = |(step, from_ns, to_ns)| {
                 let timed = rank.operations[begun_before(from_ns)..begun_before(to_ns)]
                     .iter()
                     .filter(|one| one.span().is_some());
-                let causes = causes.each_ref().map(|cover| cover.between(from_ns, to_ns) as f32);
-                Period { step, causes, operations: timed.count() as u32, ..timeline.between(from_ns, to_ns) }
+                let collectives = timed.clone().filter(|one| !one.is_pairwise());
+                let period = timeline.between(from_ns, to_ns);
+                Period {
+                    step,
+                    causes: causes.each_ref().map(|cover| cover.between(from_ns, to_ns) as f32),
+                    operations: timed.count() as u32,
+                    longest_collective: collectives.filter_map(|one| one.duration_ns.get()).max().unwrap_or(0)
+                        as f32,
+                    is_untimed: works_on_a_device
+                        && period.compute == 0.0
+                        && work_before(from_ns) == work_before(to_ns),
+                    ..period
+                }
             };
             bounds(rank).into_iter().filter(|_| rank.end != End::Dump).map(period).collect()
         };
@@ -171,6 +195,32 @@ impl Periods {
         Self { ranks: averaged.iter().map(of_rank).collect(), from_summaries: true }
     }
 
+    pub fn by_group(&self, rank: &Rank, period: &Period) -> ByGroup {
+        let mut times = ByGroup::default();
+        if self.from_summaries {
+            let later = &rank.windows[rank.windows.partition_point(|one| one.start_ns < period.start_ns)..];
+            let windows = later.split_inclusive(|window| window.steps.is_some()).next().unwrap_or_default();
+            let steps = windows.last().and_then(|window| window.steps);
+            let steps = steps.map_or(1.0, |(first, last)| (last - first + 1) as f64);
+            for window in windows {
+                times.pairwise += window.pairwise_ns as f64 / steps;
+                for &(group, total_ns) in &window.groups {
+                    *times.collectives.entry(group).or_default() += f64::from(total_ns) / steps;
+                }
+            }
+            return times;
+        }
+        let later = &rank.operations[rank.operations.partition_point(|one| one.start_ns < period.start_ns)..];
+        for one in later.iter().take_while(|one| one.start_ns - period.start_ns < period.length as i64) {
+            let time = match one.is_pairwise() {
+                true => &mut times.pairwise,
+                false => times.collectives.entry(one.comm.get().map(|comm| comm as u32)).or_default(),
+            };
+            *time += one.duration_ns.get().unwrap_or(0) as f64;
+        }
+        times
+    }
+
     pub fn has_compute(&self) -> bool {
         self.ranks.iter().flatten().any(|period| period.compute > 0.0)
     }
@@ -180,14 +230,17 @@ impl Periods {
             .unwrap_or(0.0)
     }
 
-    /// Every step that any of these ranks has, and for each rank its period or nothing.
-    pub fn table(&self, ranks: &[usize]) -> (Vec<i32>, Vec<Vec<Option<&Period>>>) {
+    /// Every step that any of these ranks has, and for each rank its period or nothing. Timed and untimed
+    /// periods are never compared.
+    pub fn table(&self, ranks: &[usize], untimed: bool) -> (Vec<i32>, Vec<Vec<Option<&Period>>>) {
+        let of_rank =
+            |rank: usize| self.ranks[rank].iter().filter(move |period| period.is_untimed == untimed);
         let steps: foldhash::HashSet<_> =
-            ranks.iter().flat_map(|&rank| &self.ranks[rank]).map(|period| period.step).collect();
+            ranks.iter().flat_map(|&rank| of_rank(rank)).map(|period| period.step).collect();
         let mut steps = Vec::from_iter(steps);
         steps.sort_unstable();
         let row = |&rank: &usize| {
-            let mut own = self.ranks[rank].iter().peekable();
+            let mut own = of_rank(rank).peekable();
             steps.iter().map(|&step| own.next_if(|period| period.step == step)).collect()
         };
         let rows = ranks.iter().map(row).collect();
@@ -197,6 +250,7 @@ impl Periods {
 
 /// By last step. Windows in which no step ends join the next; one that holds the start-up is left out.
 fn average_steps(job: &Job, rank: &Rank) -> BTreeMap<i32, Period> {
+    let works_on_a_device = rank.works_on_a_device();
     let average = |windows: &[Window]| {
         let (first, last) = windows.last()?.steps.filter(|&(first, _)| first > 0)?;
         let sum = |part: &dyn Fn(&Window) -> f64| {
@@ -229,6 +283,8 @@ fn average_steps(job: &Job, rank: &Rank) -> BTreeMap<i32, Period> {
             },
             causes: std::array::from_fn(|doing| sum(&|window| window.causes_ns[doing] as f64)),
             operations: 0,
+            longest_collective: windows.iter().map(|window| window.longest_collective_ns).max()? as f32,
+            is_untimed: works_on_a_device && covered(3) == 0.0,
         };
         Some((last as i32, period))
     };

@@ -85,7 +85,7 @@ struct Builder {
 fn choose_steps(study: &Study<'_>, wanted: RangeInclusive<i32>) -> Option<RangeInclusive<i32>> {
     let ranks: Vec<_> =
         (0..study.job.ranks.len()).filter(|&rank| !study.periods.ranks[rank].is_empty()).collect();
-    let (steps, rows) = study.periods.table(&ranks);
+    let (steps, rows) = study.periods.table(&ranks, false);
     let is_whole = |at: usize| wanted.contains(&steps[at]) && rows.iter().all(|row| row[at].is_some());
     let whole: Vec<_> = (0..steps.len()).filter(|&at| is_whole(at)).collect();
     let mut run = whole.chunk_by(|&one, &next| steps[one] + 1 == steps[next]).max_by_key(|run| run.len())?;

@@ -11,12 +11,13 @@ use crate::Result;
 use crate::device_time::{self, DeviceTime, KernelTime};
 use crate::findings::{self, Finding};
 use crate::groups::GroupTime;
-use crate::job::{Doing, End, Job};
+use crate::job::{Doing, Job};
 use crate::load::{Selection, expired, load};
 use crate::memory::{self, HeapReport};
 use crate::stats::mean;
 use crate::steps::{self, StepTimes};
 use crate::study::Study;
+use crate::untimed::{self, Untimed};
 use crate::what_if::WhatIf;
 use crate::words::{self, counted};
 
@@ -39,6 +40,7 @@ pub struct Report {
     /// Helpers, and processes with no rank in a job that has ranks.
     pub other_processes: usize,
     pub kernels: Vec<KernelTime>,
+    pub untimed: Option<Untimed>,
     pub collectives: Vec<GroupTime>,
     pub memory: Vec<HeapReport>,
     /// The latest share of the per-event rows that was read, where there were too many for all.
@@ -80,13 +82,21 @@ pub struct DeviceReport {
 
 fn rank_report(study: &Study<'_>, index: usize) -> RankReport {
     let (rank, offset) = (&study.job.ranks[index], study.clocks.0[index]);
-    let (device_time, devices) = DeviceTime::of(rank);
+    let unseen = untimed::stretches(rank, &study.periods.ranks[index]);
+    let (device_time, devices) = DeviceTime::of(rank, &unseen);
     let periods = [&study.periods, &study.summarised]
         .map(|periods| &periods.ranks[index])
         .into_iter()
         .find(|own| !own.is_empty());
-    let per_step =
-        |part: fn(&crate::periods::Period) -> f32| mean(periods?.iter().map(|period| part(period).into()));
+    let are_all_untimed = periods.is_some_and(|periods| periods.iter().all(|period| period.is_untimed));
+    let per_step = |part: fn(&crate::periods::Period) -> f32| {
+        mean(
+            periods?
+                .iter()
+                .filter(|period| period.is_untimed == are_all_untimed)
+                .map(|period| part(period).into()),
+        )
+    };
     let in_steps =
         |time_ns: Option<f64>| time_ns.filter(|_| rank.step_source.is_some()).map(|time_ns| time_ns as i64);
     let waiting_ns = per_step(|period| period.waiting);
@@ -97,7 +107,7 @@ fn rank_report(study: &Study<'_>, index: usize) -> RankReport {
         node: rank.node.clone(),
         device_time,
         devices: devices.into_iter().map(|(device, time)| DeviceReport { device, time }).collect(),
-        host_during_idle_ns: device_time::host_during_idle(rank),
+        host_during_idle_ns: device_time::host_during_idle(rank, &unseen),
         steps: rank.steps.len(),
         step_ns: rank.median_step_ns(),
         waiting_ns: in_steps(waiting_ns),
@@ -155,7 +165,7 @@ pub async fn report(store: &Store, selection: &Selection) -> Result<Report> {
         job: job.name.clone(),
         attempt: job.attempt,
         attempts: job.attempts,
-        state: match job.ranks.iter().any(|rank| rank.end == End::NotYet) {
+        state: match job.is_running() {
             true => "running",
             false if job.ranks.iter().all(|rank| rank.end.is_import()) => "imported",
             false => "ended",
@@ -168,6 +178,7 @@ pub async fn report(store: &Store, selection: &Selection) -> Result<Report> {
         ranks,
         other_processes: job.other_processes,
         kernels,
+        untimed: Untimed::of(&study),
         memory: memory::report(&job, selection.memory.as_ref().and_then(|detail| detail.compared)),
         detail_share: job.detail_share,
         replayed_steps,

@@ -44,6 +44,17 @@ struct Engine<'a> {
 }
 
 impl Engine<'_> {
+    /// Buckets share a stream, so each begins once the one before has ended.
+    fn end_of_previous_bucket(&self, lane: Lane, seq: i64) -> f64 {
+        let previous = self.meetings.get(&(lane, seq - 1)).filter(|_| lane.0 == Group::Data);
+        previous.and_then(|meeting| meeting.end_ns).unwrap_or(0.0)
+    }
+
+    fn record(&self, recorder: &mut Recorder, (lane, begun): &(Lane, Begun), end_ns: Option<f64>) {
+        let start_ns = begun.start_ns.max(self.end_of_previous_bucket(*lane, begun.seq));
+        recorder.operation(&Begun { start_ns, ..*begun }, end_ns);
+    }
+
     fn begin(&mut self, rank: usize, runner: &mut Runner, call: Call) {
         let (first, _, size) = call.group.of(self.scenario, rank);
         let (lane, size) = match call.peer {
@@ -52,8 +63,9 @@ impl Engine<'_> {
             None => ((call.group, first, None), size),
         };
         let seq = *runner.counters.entry(lane).and_modify(|seq| *seq += 1).or_insert(1);
+        let start_ns = runner.time_ns.max(self.end_of_previous_bucket(lane, seq));
         let meeting = self.meetings.entry((lane, seq)).or_default();
-        (meeting.arrived, meeting.latest_ns) = (meeting.arrived + 1, meeting.latest_ns.max(runner.time_ns));
+        (meeting.arrived, meeting.latest_ns) = (meeting.arrived + 1, meeting.latest_ns.max(start_ns));
         meeting.is_mismatched |= *meeting.dtype.get_or_insert(call.dtype) != call.dtype;
         if let Fault::SlowLink(factor) = self.scenario.fault
             && self.scenario.is_culprit(rank)
@@ -62,8 +74,9 @@ impl Engine<'_> {
             meeting.slowed_by = factor;
         }
         if meeting.arrived == size && !meeting.is_mismatched {
-            let transfer_ns =
-                call.group.transfer_ns() * meeting.slowed_by.max(1.0) * (0.1 * normal(&mut self.rng)).exp();
+            let transfer_ns = call.group.transfer_ns(self.scenario)
+                * meeting.slowed_by.max(1.0)
+                * (0.1 * normal(&mut self.rng)).exp();
             meeting.end_ns = Some(meeting.latest_ns + transfer_ns);
         }
         runner.open.push((lane, Begun { call, seq, start_ns: runner.time_ns }));
@@ -86,14 +99,13 @@ impl Engine<'_> {
                         .open
                         .last()
                         .and_then(|(lane, begun)| self.meetings[&(*lane, begun.seq)].end_ns);
-                    let Some((end_ns, (_, begun))) =
-                        end.and_then(|end_ns| Some((end_ns, runner.open.pop()?)))
+                    let Some((end_ns, open)) = end.and_then(|end_ns| Some((end_ns, runner.open.pop()?)))
                     else {
                         break;
                     };
                     // Members of a ring finish a little apart.
                     let end_ns = end_ns + 30e3 * self.rng.f64();
-                    runner.recorder.operation(&begun, Some(end_ns));
+                    self.record(&mut runner.recorder, &open, Some(end_ns));
                     runner.time_ns = runner.time_ns.max(end_ns) + 10e3;
                 }
                 Action::Stop => break,
@@ -154,8 +166,8 @@ pub async fn write(store: &Store, job: &JobName, scenario: &Scenario) -> anyhow:
     anyhow::ensure!(has_stopped == scenario.fault.stops_the_job(), "the schedule went wrong: {scenario:?}");
     let now_ns = runners.iter().map(|runner| runner.time_ns).fold(0.0, f64::max) + STALL_NS;
     for (rank, runner) in runners.iter_mut().enumerate() {
-        for (lane, begun) in &runner.open {
-            runner.recorder.operation(begun, engine.meetings[&(*lane, begun.seq)].end_ns);
+        for open @ (lane, begun) in &runner.open {
+            engine.record(&mut runner.recorder, open, engine.meetings[&(*lane, begun.seq)].end_ns);
         }
         let is_killed = scenario.fault == Fault::Killed && scenario.is_culprit(rank);
         runner.recorder.end(runner.time_ns, (has_stopped && !is_killed).then_some(now_ns), is_killed);

@@ -7,16 +7,26 @@ use gputrace_store::Store;
 const SWEEP_SCENARIOS: u64 = 40;
 
 fn print(name: &str, rates: &Rates) {
-    let Rates { healthy, faulty, right, false_accusations, most_ranks, .. } = rates;
+    let Rates { healthy, faulty, right, false_accusations, right_hints, wrong_hints, most_ranks, .. } = rates;
+    let hints = match right_hints + wrong_hints {
+        0 => String::new(),
+        all => format!(", {all} only late, of which {right_hints} right"),
+    };
     println!(
-        "{name}: {right} of {faulty} faults right, {false_accusations} false accusations, {healthy} healthy, up to {most_ranks} ranks"
+        "{name}: {right} of {faulty} faults right, {false_accusations} false accusations{hints}, {healthy} healthy, up to {most_ranks} ranks"
     );
 }
 
+fn print_in_full(name: &str, scenarios: impl Iterator<Item = Scenario> + Send) -> anyhow::Result<()> {
+    let rates = Rates::of(scenarios)?;
+    rates.failures.iter().for_each(|failure| println!("{failure}"));
+    print(name, &rates);
+    Ok(())
+}
+
 fn rates(first: u64, count: u64) -> anyhow::Result<()> {
-    let all = Rates::of((first..first + count).map(Scenario::numbered))?;
-    all.failures.iter().for_each(|failure| println!("{failure}"));
-    print("All kinds", &all);
+    let all = || (first..first + count).map(Scenario::numbered);
+    print_in_full("All kinds", all())?;
     let small = || {
         (first..)
             .map(Scenario::healthy)
@@ -32,15 +42,13 @@ fn rates(first: u64, count: u64) -> anyhow::Result<()> {
     }
     let faults =
         [Fault::None, Fault::SlowDevice(1.3), Fault::SlowHost(0.5), Fault::SlowData(0.5)].into_iter().cycle();
-    let summarised = Rates::of(small().zip(faults).map(|(scenario, fault)| Scenario {
-        fault,
-        summaries_only: true,
-        steps: 150,
-        ..scenario
-    }))?;
-    summarised.failures.iter().for_each(|failure| println!("{failure}"));
-    print("Summaries only", &summarised);
-    Ok(())
+    let summarised = || {
+        let faulty = small().zip(faults.clone());
+        faulty.map(|(scenario, fault)| Scenario { fault, summaries_only: true, steps: 150, ..scenario })
+    };
+    print_in_full("Summaries only", summarised())?;
+    print_in_full("No kernels", all().map(Scenario::without_kernels))?;
+    print_in_full("No kernels, summaries only", summarised().map(Scenario::without_kernels))
 }
 
 fn large(location: &str) -> anyhow::Result<()> {

@@ -46,8 +46,8 @@ impl Group {
         (rank - rank / stride % size * stride, stride, size)
     }
 
-    pub fn transfer_ns(self) -> f64 {
-        if self == Self::Data { 40e6 } else { 3e6 }
+    pub fn transfer_ns(self, scenario: &Scenario) -> f64 {
+        if self == Self::Data { 40e6 / scenario.buckets as f64 } else { 3e6 }
     }
 }
 
@@ -92,10 +92,14 @@ impl Step<'_> {
             }
             _ => 1.0,
         };
-        self.compute(name, time_ns * length * if reduces { 0.8 } else { 1.0 });
         if reduces {
-            self.begin(Group::Data, "all_reduce", None);
+            for _ in 0..self.scenario.buckets {
+                self.compute(name, time_ns * length * 0.8 / self.scenario.buckets as f64);
+                self.begin(Group::Data, "all_reduce", None);
+            }
             self.compute("embedding_backward", time_ns * length * 0.2);
+        } else {
+            self.compute(name, time_ns * length);
         }
         if self.scenario.tensor > 1 {
             self.begin(Group::Tensor, "all_reduce", None);
@@ -157,7 +161,7 @@ impl Step<'_> {
             self.pass("backward", BACKWARD_NS, batch, batch + 1 == count);
             self.exchange(-1, if batch + warm_up + 1 < count { &["send", "recv"] } else { &["send"] });
         }
-        self.actions.push(Action::Wait);
+        self.actions.extend((0..self.scenario.buckets).map(|_| Action::Wait));
         self.compute("optimizer", 15e6);
     }
 }

@@ -73,6 +73,10 @@ impl Recorder {
         self.zero_ns + time_ns as i64
     }
 
+    fn times_kernels(&self) -> bool {
+        self.scenario.timed_steps.contains(&(self.step.0 as usize))
+    }
+
     /// Whether the next record is lost.
     fn loses(&mut self) -> bool {
         self.rng.f64() < self.loss
@@ -85,6 +89,9 @@ impl Recorder {
     }
 
     fn device_work(&mut self, name: &str, category: Category, start_ns: i64, end_ns: i64) {
+        if !self.times_kernels() {
+            return;
+        }
         let (duration_ns, device, step) = (Some(end_ns - start_ns), Some(0), Some(self.step.0));
         let row = KernelRow {
             start_ns: Some(start_ns),
@@ -141,6 +148,14 @@ impl Recorder {
             }
             let name = if call.peer.is_some() { "ncclDevKernel_SendRecv" } else { "ncclDevKernel_AllReduce" };
             self.device_work(name, Category::Communication, start_ns, end_ns);
+            if !self.times_kernels() {
+                self.window.add(Sample::of(SummaryKind::Call, "cuLaunchKernel", Some(5000)));
+                let comm = Some(self.comms[call.group as usize].as_str());
+                self.window.add(Sample {
+                    comm,
+                    ..Sample::of(SummaryKind::Collective, call.op, Some(end_ns - start_ns))
+                });
+            }
         }
         let row = CollectiveRow {
             start_ns: Some(start_ns),
@@ -149,7 +164,7 @@ impl Recorder {
             comm: Some(&self.comms[call.group as usize]),
             seq: Some(*seq).filter(|_| self.scenario.has_numbers && call.peer.is_none()),
             peer: call.peer.map(|peer| peer as i32),
-            bytes: Some(call.group.transfer_ns() as i64 * 20),
+            bytes: Some(call.group.transfer_ns(&self.scenario) as i64 * 20),
             dtype: Some(call.dtype),
             timing: "device",
             step: Some(self.step.0),

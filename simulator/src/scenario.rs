@@ -1,5 +1,7 @@
 //! A job's shape, how well it is recorded, and what is wrong with it.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,6 +33,8 @@ pub struct Scenario {
     pub data: usize,
     pub pipeline: usize,
     pub micro_batches: usize,
+    /// Gradients are reduced in this many parts, each beside the rest of the last backward pass.
+    pub buckets: usize,
     pub steps: usize,
     /// Standard deviations: of each kernel's time, and of each device's lasting speed.
     pub noise: f64,
@@ -39,6 +43,8 @@ pub struct Scenario {
     /// The share of records that an eighth of the ranks lose.
     pub loss: f64,
     pub has_numbers: bool,
+    /// Kernels are timed in these steps.
+    pub timed_steps: Range<usize>,
     pub summaries_only: bool,
     pub fault: Fault,
     pub victim: usize,
@@ -76,12 +82,14 @@ impl Scenario {
             data,
             pipeline,
             micro_batches: if pipeline > 1 { pipeline.max(3) } else { rng.usize(1..3) },
+            buckets: 1,
             steps: if tensor * data * pipeline > 200 { 24 } else { rng.usize(24..60) },
             noise: 0.005 + 0.045 * rng.f64(),
             spread: 0.015 * rng.f64(),
             max_skew_ns: [0, 1_000_000, 200_000_000, 30_000_000_000][rng.usize(..4)],
             loss: [0.0, 0.0, 0.002, 0.02][rng.usize(..4)],
             has_numbers: rng.u8(..4) > 0,
+            timed_steps: 0..usize::MAX,
             summaries_only: false,
             fault: Fault::None,
             victim: rng.usize(..tensor * data * pipeline),
@@ -122,6 +130,11 @@ impl Scenario {
             _ => {}
         }
         scenario
+    }
+
+    /// Half of them reduce in many buckets, where a small lag is waited for many times over.
+    pub fn without_kernels(self) -> Self {
+        Self { timed_steps: 0..0, buckets: if self.seed % 4 < 2 { 1 } else { 24 }, ..self }
     }
 
     pub fn ranks(&self) -> usize {

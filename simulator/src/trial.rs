@@ -34,6 +34,11 @@ impl Trial {
     pub fn is_right(&self) -> bool {
         let expected = match self.scenario.fault {
             Fault::None => return !self.accuses_falsely(),
+            Fault::SlowDevice(_) | Fault::SlowNode(_) | Fault::SlowHost(_)
+                if self.scenario.timed_steps.is_empty() =>
+            {
+                (Kind::Straggler, "unknown")
+            }
             Fault::SlowDevice(_) | Fault::SlowNode(_) => (Kind::Straggler, "compute"),
             Fault::SlowHost(_) => (Kind::Straggler, "host"),
             Fault::SlowData(_) => (Kind::Straggler, "data"),
@@ -45,11 +50,20 @@ impl Trial {
             Fault::LongLastStage(_) => (Kind::Imbalance, "stages"),
             Fault::UnevenBatches(_) => (Kind::Imbalance, "varying_work"),
         };
-        let culprits =
-            (0..self.scenario.ranks()).filter(|&rank| self.scenario.is_culprit(rank)).map(|rank| rank as i32);
         self.report.findings.first().is_some_and(|worst| {
-            (worst.kind, worst.cause) == expected && culprits.eq(worst.ranks.iter().copied())
+            (worst.kind, worst.cause) == expected && self.culprits().eq(worst.ranks.iter().copied())
         })
+    }
+
+    fn culprits(&self) -> impl Iterator<Item = i32> {
+        (0..self.scenario.ranks()).filter(|&rank| self.scenario.is_culprit(rank)).map(|rank| rank as i32)
+    }
+
+    /// If the verdict is only that some ranks are late: whether they are the culprits.
+    fn hint(&self) -> Option<bool> {
+        let late = self.report.findings.first().filter(|worst| worst.kind == Kind::Late)?;
+        let ranks = late.evidence["late_ranks"].as_array()?.iter().map(|rank| rank.as_i64());
+        Some(ranks.eq(self.culprits().map(|rank| Some(rank.into()))))
     }
 }
 
@@ -60,6 +74,9 @@ pub struct Rates {
     /// Of the faulty.
     pub right: usize,
     pub false_accusations: usize,
+    /// Verdicts of `late`, which accuse nobody: about exactly the culprits, and about others.
+    pub right_hints: usize,
+    pub wrong_hints: usize,
     pub most_ranks: usize,
     /// A line for each report that was not right.
     pub failures: BTreeSet<String>,
@@ -87,6 +104,8 @@ impl Rates {
         *(if is_healthy { &mut self.healthy } else { &mut self.faulty }) += 1;
         self.right += usize::from(!is_healthy && trial.is_right());
         self.false_accusations += usize::from(is_false);
+        self.right_hints += usize::from(trial.hint() == Some(true));
+        self.wrong_hints += usize::from(trial.hint() == Some(false));
         self.most_ranks = self.most_ranks.max(trial.scenario.ranks());
         let failure = || {
             format!(
@@ -97,7 +116,7 @@ impl Rates {
                 trial.report.verdict
             )
         };
-        self.failures.extend((is_false || !trial.is_right()).then(failure));
+        self.failures.extend((is_false || !(trial.is_right() || trial.hint() == Some(true))).then(failure));
     }
 }
 

@@ -1,3 +1,4 @@
+use gputrace_analysis::Kind;
 use gputrace_simulator::{Fault, Rates, Scenario, trial};
 
 #[test]
@@ -44,4 +45,55 @@ fn the_onset_and_the_cost_are_those_that_were_put_in() {
     assert!(healthy.slowdown.unwrap() < 1.1 && slowed.slowdown.unwrap() > 1.15);
     // Its tensor peer waits for it, and others wait for that peer.
     assert!(finding.evidence["waits"].as_array().unwrap().len() >= 2, "{finding:?}");
+}
+
+#[test]
+fn without_kernels_most_culprits_are_found_and_nobody_is_accused_falsely() {
+    let small = |scenario: &Scenario| scenario.ranks() <= 64;
+    let rates =
+        Rates::of((0..216).map(Scenario::numbered).filter(small).map(Scenario::without_kernels)).unwrap();
+    assert_eq!(rates.false_accusations, 0, "{rates:#?}");
+    // A sixth of the faults are imbalance, which takes kernels.
+    assert!(100 * rates.right >= 70 * rates.faulty, "{rates:#?}");
+    assert!(100 * (rates.right + rates.right_hints) >= 80 * rates.faulty, "{rates:#?}");
+}
+
+#[test]
+fn without_kernels_summaries_tell_a_pipelines_stages_apart() {
+    for (victim, fault) in [(0, Fault::None), (9, Fault::SlowData(0.5)), (21, Fault::LongLastStage(1.6))] {
+        let shape = Scenario { tensor: 2, data: 4, pipeline: 4, micro_batches: 4, ..Scenario::healthy(1) };
+        let scenario = Scenario { fault, victim, summaries_only: true, steps: 60, ..shape };
+        let report = trial(scenario.without_kernels()).unwrap().report;
+        let faults = report.findings.iter().filter(|finding| finding.kind.is_fault());
+        let found = Vec::from_iter(faults.map(|finding| (finding.cause, finding.ranks.clone())));
+        assert_eq!(found, Vec::from_iter((victim == 9).then(|| ("data", vec![9]))), "{}", report.verdict);
+    }
+}
+
+#[test]
+fn a_few_timed_steps_settle_why_a_rank_is_late() {
+    let shape = Scenario { tensor: 1, data: 8, pipeline: 1, micro_batches: 2, ..Scenario::healthy(1) };
+    let quiet = Scenario { buckets: 24, steps: 60, noise: 0.005, spread: 0.0, loss: 0.0, victim: 5, ..shape };
+    let report = |factor, timed_steps| {
+        trial(Scenario { fault: Fault::SlowDevice(factor), timed_steps, ..quiet.clone() }).unwrap().report
+    };
+    let (slight, heavy) = (report(1.1, 0..0), report(1.5, 0..0));
+    assert_eq!(
+        (slight.findings[0].kind, &slight.findings[0].evidence["late_ranks"][0]),
+        (Kind::Late, &5.into())
+    );
+    assert!(slight.findings[0].ranks.is_empty() && slight.findings[0].action.contains("+kernels"));
+    assert_eq!((heavy.findings[0].cause, &heavy.findings[0].ranks[..]), ("unknown", &[5][..]));
+    assert!(heavy.untimed.unwrap().is_total() && heavy.slowdown.is_none());
+    let (always, cost) = (report(1.5, 0..60), heavy.findings[0].lost_ns.unwrap());
+    assert!((cost - always.findings[0].lost_ns.unwrap()).abs() < cost / 4, "{cost} {:?}", always.findings);
+    assert!(always.untimed.is_none());
+
+    for (factor, timed_steps) in [(1.1, 50..60), (1.5, 50..60), (1.5, 30..40)] {
+        let settled = report(factor, timed_steps);
+        let found =
+            Vec::from_iter(settled.findings.iter().map(|finding| (finding.cause, &finding.ranks[..])));
+        assert_eq!(found, [("compute", &[5][..])], "{}", settled.verdict);
+        assert!((settled.untimed.unwrap().share - 50.0 / 60.0).abs() < 0.04);
+    }
 }

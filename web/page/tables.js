@@ -127,12 +127,13 @@ export function drawStacks(box, { groups, groups_left_out: leftOut, without_stac
 }
 
 /** @param {HTMLElement} box @param {JobReport} report */
-export function drawGaps(box, { findings, detail_share: share }) {
+export function drawGaps(box, { findings, detail_share: share, untimed }) {
   const holes = findings.flatMap((finding) => finding.evidence?.holes ?? []);
   const rows = holes.map(({ what, summary }) => [what.replaceAll("_", " "), `${capitalised(summary)}.`]);
   fill(
     box,
     rows.length ? table(["Kind", "What is missing"], rows) : note("No rank or record is known to be missing."),
+    untimed && note(untimed.summary),
     share !== null &&
       note(`The verdict read the latest ${percent(share)} of the per-event rows, and summaries for the rest.`),
   );

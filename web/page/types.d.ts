@@ -77,6 +77,7 @@ interface JobReport {
   collectives: GroupTime[];
   memory: { rank: number | null; pid: number | null; peak_bytes: number }[];
   detail_share: number | null;
+  untimed: { share: number; summary: string } | null;
 }
 
 interface Layer {

@@ -4,7 +4,7 @@ import { el, fill, table } from "./dom.js";
 import { linkTo } from "./route.js";
 import { capitalised, duration, number } from "./words.js";
 
-const NO_FAULT = ["idle", "different_builds", "jit", "incomplete"];
+const NO_FAULT = ["idle", "late", "different_builds", "jit", "incomplete"];
 const STOPPED = ["oom", "mismatch", "crash", "hang"];
 
 /** @param {JobReport} report */
@@ -18,7 +18,7 @@ function evidenceOf({ kind, cause, ranks: [rank], evidence }, report, heat) {
   if (kind === "hang" || kind === "idle" || kind === "mismatch") return { at: "stacks" };
   if (kind === "incomplete") return { at: "gaps" };
   if (cause === "network") return { at: "collectives" };
-  if (kind === "imbalance") return { at: "ranks" };
+  if (kind === "imbalance" || kind === "late") return { at: "ranks" };
   if (kind !== "straggler") return null;
   const outlier = heat?.layers[0]?.outliers.find((outlier) => outlier.rank === rank);
   const step = outlier?.step ?? evidence?.last_step ?? report.steps?.last;

@@ -37,7 +37,7 @@ fn variation(
     let (mut deviations, mut worst) = (Vec::new(), 0.0f64);
     for class in &study.equals.classes {
         let (steps, rows) =
-            periods.table(&class.iter().copied().filter(|&rank| innocent[rank]).collect::<Vec<_>>());
+            periods.table(&class.iter().copied().filter(|&rank| innocent[rank]).collect::<Vec<_>>(), false);
         let mut excesses = Vec::new();
         for column in (0..steps.len()).filter(|_| rows.len() > 1) {
             let values = || rows.iter().filter_map(|row| row[column]).map(|period| f64::from(value(period)));
@@ -58,8 +58,8 @@ fn uneven_compute(
     innocent: &[bool],
 ) -> Option<Uneven> {
     let compute = |rank: usize| {
-        mean(periods.ranks[rank].iter().map(|period| period.compute.into()))
-            .filter(|&ns| innocent[rank] && ns > 0.0)
+        let timed = periods.ranks[rank].iter().filter(|period| !period.is_untimed);
+        mean(timed.map(|period| period.compute.into())).filter(|&ns| innocent[rank] && ns > 0.0)
     };
     let loads: Vec<_> = (0..innocent.len()).filter_map(|rank| Some((rank, compute(rank)?))).collect();
     let (usual, most) =

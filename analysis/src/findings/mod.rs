@@ -1,11 +1,14 @@
 //! What is wrong with a job. A false accusation drains a good node, so in doubt no rank is named.
 
 mod code;
+mod comparison;
 mod crash;
 mod hang;
 mod health;
 mod imbalance;
 mod incomplete;
+mod lags;
+mod late;
 mod leak;
 mod mismatch;
 mod network;
@@ -22,6 +25,7 @@ use gputrace_schema::reference::read_parquet_sql;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::suspects::Suspects;
 use crate::job::{Job, Rank};
 use crate::study::Study;
 use crate::what_if::WhatIf;
@@ -40,13 +44,14 @@ pub enum Kind {
     SlowGroup,
     Imbalance,
     Idle,
+    Late,
     DifferentBuilds,
     Jit,
     Incomplete,
 }
 
 impl Kind {
-    pub const ALL: [(Self, &str); 12] = [
+    pub const ALL: [(Self, &str); 13] = [
         (Self::Oom, "oom"),
         (Self::Mismatch, "mismatch"),
         (Self::Crash, "crash"),
@@ -56,6 +61,7 @@ impl Kind {
         (Self::SlowGroup, "slow_group"),
         (Self::Imbalance, "imbalance"),
         (Self::Idle, "idle"),
+        (Self::Late, "late"),
         (Self::DifferentBuilds, "different_builds"),
         (Self::Jit, "jit"),
         (Self::Incomplete, "incomplete"),
@@ -177,14 +183,15 @@ fn rows_of(job: &Job, table: Table) -> String {
 
 pub(crate) fn find(study: &Study<'_>, what_if: Option<&WhatIf>) -> Vec<Finding> {
     let stopped = || if study.job.includes_end { how_it_stopped(study) } else { Vec::new() };
-    let (mut findings, suspects) = rayon::join(stopped, || suspects::find(study, what_if));
+    let (mut findings, Suspects { slow: suspects, late }) =
+        rayon::join(stopped, || suspects::find(study, what_if));
     let (stragglers, others) = rayon::join(
         || straggler::describe(study, what_if, &suspects),
         || [network::find(study, &suspects), imbalance::find(study, what_if, &suspects)],
     );
     findings
         .extend(stragglers.into_iter().chain(others.into_iter().flatten()).chain(incomplete::find(study)));
-    findings.extend(code::find(study.job).chain(leak::find(study.job)));
+    findings.extend(code::find(study.job).chain(leak::find(study.job)).chain(late::describe(study, &late)));
     complete(study, findings)
 }
 

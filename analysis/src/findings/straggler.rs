@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use gputrace_schema::Table;
 use serde_json::{Value, json};
 
-use super::suspects::{Suspect, marks};
+use super::suspects::{Suspect, UNKNOWN_CAUSE, marks};
 use super::{Finding, Kind, rows_of, subject, verb};
 use crate::groups::last_arrival;
 use crate::study::Study;
+use crate::untimed;
 use crate::what_if::WhatIf;
 use crate::words::{self, duration, percent};
 
@@ -100,7 +101,7 @@ fn describe_alike(
     let host_cause = Some(worst.cause).filter(|&cause| matches!(cause, "compile" | "checkpoint"));
     let mut finding =
         Finding::new(job, Kind::Straggler, host_cause.map_or(worst.cause, |_| "host"), &culprits);
-    let replayed = cost_by_replay(study, what_if, all, alike, worst);
+    let replayed = cost_by_replay(study, what_if.filter(|_| !worst.is_untimed), all, alike, worst);
     let (cost, steps) = (replayed.unwrap_or(worst.excess * worst.slow_share), worst.steps.clone().count());
     let lost_ns = (cost * steps as f64) as i64;
 
@@ -114,6 +115,9 @@ fn describe_alike(
         ),
         "data" => {
             format!("{} {at_most}{excess} a step longer than {equals} for data", verb(count, "waits", "wait"))
+        }
+        UNKNOWN_CAUSE => {
+            format!("{} {at_most}{excess} a step behind {equals}", verb(count, "is", "are"))
         }
         cause => {
             let activity = match cause {
@@ -137,7 +141,12 @@ fn describe_alike(
     };
     let share =
         percent(cost / (worst.step_length - worst.excess * (1.0 - worst.slow_share)).max(cost).max(1.0));
-    let (about, in_all) = (if replayed.is_some() { "" } else { "up to " }, duration(lost_ns));
+    let about = match (replayed, worst.is_untimed) {
+        (Some(_), _) => "",
+        (None, true) => "about ",
+        (None, false) => "up to ",
+    };
+    let in_all = duration(lost_ns);
     finding.summary = format!(
         "{} {what}{when}, which costs the job {about}{share} of its time{}, {in_all} in all.",
         subject(job, &culprits),
@@ -147,6 +156,7 @@ fn describe_alike(
     finding.action = match worst.cause {
         "compute" => format!("Drain {place}, and check the device for throttling, errors and other users."),
         "data" => format!("Check the data loader's workers, its shard and the path to storage on {place}."),
+        UNKNOWN_CAUSE => format!("Before draining {place}, time the kernels with {}: without them a slow device, a slow host and more work look alike.", untimed::remedy(job)),
         "gc" => "Collect garbage at the same step on all ranks: gc.disable(), and gc.collect() every so many steps.".into(),
         "compile" => "Run it with TORCH_LOGS=recompiles to see what keeps changing, and mark those sizes as dynamic.".into(),
         "checkpoint" => "Save in the background or in shards, as torch.distributed.checkpoint.async_save does, or less often.".into(),
@@ -170,7 +180,7 @@ fn describe_alike(
     Some(finding)
 }
 
-fn query(study: &Study<'_>, worst: &Suspect) -> String {
+pub fn query(study: &Study<'_>, worst: &Suspect) -> String {
     let (job, from) = (study.job, |table| rows_of(study.job, table));
     let steps = match job.ranks[worst.rank].step_source {
         Some("inferred") | None => String::new(),
@@ -184,11 +194,14 @@ fn query(study: &Study<'_>, worst: &Suspect) -> String {
         "compile" => ("compile", "kind = 'compile'", "DESC"),
         "checkpoint" => ("checkpoint", "kind = 'checkpoint'", "DESC"),
         // The rank that waits least is the one that the others wait for.
-        _ if worst.from_summaries && study.summarised.has_compute() => {
+        _ if worst.from_summaries && !worst.is_untimed && study.summarised.has_compute() => {
             ("waiting", "kind = 'device' AND name = 'communication'", "ASC")
         }
         _ if worst.from_summaries => ("waiting", "kind = 'collective'", "ASC"),
-        _ if study.periods.has_compute() && job.shapes.iter().any(|shape| !shape.is_compute) => {
+        _ if !worst.is_untimed
+            && study.periods.has_compute()
+            && job.shapes.iter().any(|shape| !shape.is_compute) =>
+        {
             ("waiting", "category = 'communication'", "ASC")
         }
         _ => ("waiting", "duration_ns >= 0", "ASC"),

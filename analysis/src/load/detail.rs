@@ -158,9 +158,13 @@ fn estimate_rare_shapes(shapes: &mut [Shape], mut blocks: Vec<(usize, f64)>, ste
     }
 }
 
+pub(super) fn is_launch(call: &str) -> bool {
+    call.contains("Launch") || call.contains("launch")
+}
+
 fn doing_in_call(name: &str) -> Doing {
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-    if has(&["Launch", "launch"]) {
+    if is_launch(name) {
         Doing::Launching
     } else if has(&[
         "Malloc",
@@ -200,9 +204,10 @@ async fn load_host(source: &Source<'_>, ranks: &mut [Rank], parts: &[Part]) -> R
         scan_of(source, Table::Calls, &columns, parts),
         known.clear(),
         |index, row: CallRow| {
-            let doing = *known
+            let (doing, launches) = *known
                 .entry((row.name.as_ptr().addr(), row.name.len()))
-                .or_insert_with(|| doing_in_call(row.name));
+                .or_insert_with(|| (doing_in_call(row.name), is_launch(row.name)));
+            ranks[index].has_launched |= launches;
             wanted_span!(row, parts[index]).inspect(|&span| ranks[index].doing[doing as usize].add(span));
         }
     )?;

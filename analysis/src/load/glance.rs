@@ -135,8 +135,18 @@ async fn load_windows(
 ) -> Result<()> {
     let from_ns = times.iter().map(|time| *time.start()).min().unwrap_or(i64::MAX);
     let until_ns = times.iter().map(|time| *time.end()).max().unwrap_or(i64::MIN);
-    let columns =
-        ["start_ns", "duration_ns", "kind", "name", "device", "first_step", "last_step", "total_ns"];
+    let columns = [
+        "start_ns",
+        "duration_ns",
+        "kind",
+        "name",
+        "comm",
+        "device",
+        "first_step",
+        "last_step",
+        "count",
+        "total_ns",
+    ];
     let scan = Scan {
         bounds: vec![(
             "start_ns",
@@ -158,6 +168,7 @@ async fn load_windows(
         let window = &mut windows[count - 1];
         let total_ns = window.add(&row);
         match row.kind {
+            "collective" if count <= 2 => window.add_group(&row, total_ns, names),
             "kernel" if count <= 2 => {
                 let name = names.in_batch(row.name);
                 let shape = *known.entry(name).or_insert_with(|| {

@@ -77,6 +77,7 @@ pub async fn load(source: &Source<'_>) -> Result<Job> {
         ranks[index].devices.insert(
             row.device,
             Device {
+                is_nvidia: row.vendor.is_none_or(|vendor| vendor == "nvidia"),
                 name: row.name.map(Into::into),
                 uuid: row.uuid.map(Into::into),
                 memory_bytes: row.memory_bytes.filter(|&bytes| bytes > 0),

@@ -5,12 +5,17 @@ use gputrace_schema::classify::{self, Category};
 use gputrace_schema::{SummaryRow, Table};
 use gputrace_store::Scan;
 
+use super::detail::is_launch;
 use super::{Names, Part, Source, for_each_row, usable_span};
 use crate::Result;
-use crate::job::{Doing, Job, Shape, Window};
+use crate::job::{Doing, Job, Rank, Shape, Window};
 
 const MAX_ROWS: u64 = 10_000_000;
 const COVERED: [&str; 4] = ["compute", "communication", "kernel", "busy"];
+
+fn is_pairwise(op: &str) -> bool {
+    op.starts_with("send") || op == "recv"
+}
 
 impl Window {
     pub(super) fn of(row: &SummaryRow<'_>) -> Self {
@@ -26,7 +31,12 @@ impl Window {
         match row.kind {
             "collective" => {
                 self.collective_ns += total_ns;
-                self.has_pairwise |= row.name.starts_with("send") || row.name == "recv";
+                if is_pairwise(row.name) {
+                    self.pairwise += row.count.unwrap_or(1).clamp(1, 1 << 40);
+                    self.pairwise_ns += total_ns;
+                } else {
+                    self.longest_collective_ns = self.longest_collective_ns.max(row.max_ns.unwrap_or(0));
+                }
             }
             "device" => {
                 let covered_ns = self.covered_ns.entry(row.device.unwrap_or(0)).or_default();
@@ -35,6 +45,14 @@ impl Window {
             _ => {}
         }
         total_ns
+    }
+
+    pub(super) fn add_group(&mut self, row: &SummaryRow<'_>, total_ns: i64, names: &mut Names) {
+        let group = row.comm.map(|comm| names.in_batch(comm));
+        match is_pairwise(row.name) {
+            true => self.pairwise_in.extend(group),
+            false => self.groups.push((group, total_ns as f32)),
+        }
     }
 }
 
@@ -45,8 +63,19 @@ pub(super) async fn load(
     parts: &[Part],
 ) -> Result<()> {
     let (Job { ranks, shapes, .. }, mut known) = (job, HashMap::default());
-    let columns =
-        ["start_ns", "duration_ns", "kind", "name", "device", "first_step", "last_step", "count", "total_ns"];
+    let columns = [
+        "start_ns",
+        "duration_ns",
+        "kind",
+        "name",
+        "comm",
+        "device",
+        "first_step",
+        "last_step",
+        "count",
+        "total_ns",
+        "max_ns",
+    ];
     let until_ns = parts.iter().map(|part| *part.time_ns.end()).max().unwrap_or(i64::MAX);
     let scan = Scan {
         bounds: vec![("start_ns", i64::MIN..=until_ns)],
@@ -58,7 +87,7 @@ pub(super) async fn load(
         if !middle.is_some_and(|(_, middle_ns)| parts[index].has(None, middle_ns)) {
             continue;
         }
-        let windows = &mut ranks[index].windows;
+        let Rank { windows, has_launched, .. } = &mut ranks[index];
         if windows.last().is_none_or(|window| window.start_ns != row.start_ns) {
             source.reaches.trim(Table::Summaries, windows);
             windows.last_mut().into_iter().for_each(|last| last.kernels.shrink_to_fit());
@@ -78,6 +107,8 @@ pub(super) async fn load(
                 shapes[shape].total_ns = shapes[shape].total_ns.saturating_add(total_ns);
                 window.kernels.push((shape as u32, count as f32, total_ns as f32));
             }
+            "collective" => window.add_group(&row, total_ns, names),
+            "call" => *has_launched = *has_launched || is_launch(row.name),
             kind => {
                 let cause = Doing::ALL[..Doing::CAUSES].iter().position(|&(_, name)| name == kind);
                 cause.inspect(|&at| window.causes_ns[at] += total_ns);

@@ -72,6 +72,7 @@ impl Pace {
 
 /// The mean step of each window, with its first and last step. Windows in which none ends join the next.
 fn window_means(rank: &Rank) -> Vec<(i64, i64, Split)> {
+    let works_on_a_device = rank.works_on_a_device();
     let mean = |windows: &[Window]| {
         let closing = windows.last()?;
         let (first, last) = closing.steps?;
@@ -89,7 +90,9 @@ fn window_means(rank: &Rank) -> Vec<(i64, i64, Split)> {
         };
         let a_step = |time_ns: i64| time_ns as f32 / (last - first + 1) as f32;
         let [length, compute, waiting] = [to_ns - from_ns, covered(0), waiting].map(a_step);
-        Some((first, last, Split { length, own: (length - waiting).max(compute), compute }))
+        let own = (length - waiting).max(compute);
+        let compute = if works_on_a_device && covered(3) == 0 { f32::NAN } else { compute };
+        Some((first, last, Split { length, own, compute }))
     };
     rank.windows.split_inclusive(|window| window.steps.is_some()).filter_map(mean).collect()
 }
@@ -108,8 +111,10 @@ fn evidence(rank: &Rank, periods: &[Period], steps: &[i32]) -> Vec<Evidence> {
     let means = window_means(rank);
     let detail = |number: i32| {
         let at = periods.binary_search_by_key(&number, |period| period.step).ok()?;
-        let Period { length, compute, waiting, operations, .. } = periods[at];
-        (compute > 0.0 || operations > 0).then_some(Split { length, own: length - waiting, compute })
+        let Period { length, compute, waiting, operations, is_untimed, .. } = periods[at];
+        let split =
+            Split { length, own: length - waiting, compute: if is_untimed { f32::NAN } else { compute } };
+        (compute > 0.0 || operations > 0).then_some(split)
     };
     let lacks_detail = |number: i32| rank.step_index(number).is_some() && detail(number).is_none();
     let of_step = |&number: &i32| {

@@ -50,8 +50,8 @@ pub struct Arguments {
     /// Follow the job until it ends, with the verdict and a small heat map
     #[arg(long, conflicts_with_all = ["html", "memory"])]
     watch: bool,
-    /// Exit with 3 if there is a finding of one of these kinds; `any` is all but `idle`, `incomplete`,
-    /// `different_builds` and `jit`
+    /// Exit with 3 if there is a finding of one of these kinds; `any` is all but `idle`, `late`,
+    /// `incomplete`, `different_builds` and `jit`
     #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = kinds())]
     fail_on: Vec<String>,
 }

@@ -263,6 +263,7 @@ fn evidence(report: &Report) -> Vec<String> {
         .filter_map(|hole| Some(format!("{}.", words::capitalised(hole["summary"].as_str()?))))
         .collect();
     lines.extend(incomplete.is_none().then(|| "Complete: no rank or record is known to be missing.".into()));
+    lines.extend(report.untimed.as_ref().map(|untimed| untimed.summary.clone()));
     lines.extend(report.detail_share.map(|share| {
         format!("Only the latest {} of the per-event rows were read, with summaries for the rest; --steps picks others.", percent(share))
     }));

@@ -190,7 +190,7 @@ fn query(store: &Store, listing: &Listing, attempt: &Attempt, processes: &Proces
         )
     };
     let totals = "sum(count) AS count, sum(total_ns) / 1e6 AS total_ms";
-    if [Table::Kernels, Table::Devices].into_iter().any(|table| listing.rows(table, attempt.attempt) > 0) {
+    if listing.rows(Table::Kernels, attempt.attempt) > 0 {
         format!(
             "SELECT name, {totals} {} AND kind = 'kernel' GROUP BY ALL ORDER BY total_ms DESC LIMIT 20;",
             from(Table::Summaries)

@@ -22,6 +22,9 @@ pub async fn print(store: &Store, job: &JobName, attempt: i32) -> anyhow::Result
         .first()
         .filter(|finding| finding.kind.is_fault())
         .map(|finding| format!(" {}", finding.action));
+    if let Some(untimed) = report.untimed.as_ref().filter(|untimed| untimed.is_total()) {
+        terminal::say(&untimed.summary);
+    }
     terminal::say(&format!("verdict: {}{}", report.verdict, action.unwrap_or_default()));
     Ok(())
 }
