@@ -13,7 +13,7 @@ from runner import HERE, Claim, Runner
 Group = Callable[[Runner], Iterator[Claim]]
 
 # These compare no times, and so run at once.
-TOGETHER: list[Group] = [claims.driver, claims.memory, claims.code, claims.graphs]
+TOGETHER: list[Group] = [claims.default, claims.driver, claims.memory, claims.code, claims.graphs]
 IN_TURN: list[Group] = [claims.training, claims.profiler, claims.kills, claims.nccl, claims.hang, claims.tools]
 NAMES = [*(group.__name__ for group in IN_TURN + TOGETHER), "overhead"]
 

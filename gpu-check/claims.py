@@ -68,6 +68,26 @@ def training(runner: Runner) -> Iterator[Claim]:
     yield Claim("Total kernel time is within 10% of its", abs(ratio - 1) <= MAX_TIME_DIFFERENCE, f"ratio {ratio:.3f}")
 
 
+def default(runner: Runner) -> Iterator[Claim]:
+    # With no rank, it would take orders only after 30 s.
+    run = runner.run("torch_job.py", "asked", GPUTRACE_RECORD="", GPUTRACE_RANK="0")
+    tables, kernels = run.tables, run.within(REGION, "kernels")
+    steps = sorted(step["step"] for step in tables["steps"])
+    is_whole = run.status == 0 and steps == list(range(WARM_UP + 2 * STEPS))
+    yield Claim("By default, and through two orders, every step is there", is_whole, (run.status, steps))
+    launches = Counter(call["step"] for call in tables["calls"] if call["shape"] and call["step"] in steps)
+    gauges = {row["name"] for row in tables["metrics"] if row["device"] == 0}
+    has_the_rest = sorted(launches) == steps and "sm_clock_mhz" in gauges
+    yield Claim("Each has its launches, and the device its gauges", has_the_rest, (dict(launches), gauges))
+    timed = Counter(kernel["name"] for kernel in kernels if kernel["duration_ns"])
+    launched = Counter(call["kernel"] for call in run.within(REGION, "calls") if call["shape"])
+    is_exact = timed == launched + Counter({"(graph)": REPLAYS}) and run.result.get("value") == 1 + REPLAYS
+    evidence = f"{timed.total()} timed, {launched.total()} launched, {run.result}, {run.gaps()}"
+    yield Claim("An order times each kernel, and a graph from before", is_exact, evidence)
+    others = len(tables["kernels"]) - len(kernels)
+    yield Claim("None is timed before it, or after the next", bool(kernels) and not others, others)
+
+
 def memory(runner: Runner) -> Iterator[Claim]:
     run = runner.run("torch_job.py", "leaking", GPUTRACE_RECORD="+ops")
     refused = [row for row in run.tables["snapshots"] if row["failed_bytes"] and row["allocator"] == "pytorch"]
@@ -164,7 +184,7 @@ def graphs(runner: Runner) -> Iterator[Claim]:
     nodes = [kernel for kernel in by_node.within(REGION, "kernels") if kernel["graph"]]
     yield Claim("With +graph_nodes each node is one", len(nodes) == 10 * REPLAYS, len(nodes))
     seen = [result.get("profiled") for result in (untraced, by_node.result, whole.result)]
-    evidence = f"{seen[0]} untraced, {seen[1]} with it, {seen[2]} by default"
+    evidence = f"{seen[0]} untraced, {seen[1]} with it, {seen[2]} without"
     yield Claim("And torch.profiler then sees inside graphs", seen[0] == seen[1] == 10, evidence)
 
 
@@ -198,8 +218,10 @@ def nccl(runner: Runner) -> Iterator[Claim]:
 
 
 def hang(runner: Runner) -> Iterator[Claim]:
-    run = runner.run("nccl_job.py", "hang", GPUTRACE_STALL="3s")
-    yield Claim("A hang inside NCCL names the absent rank", ("hang", [1]) in run.findings(), run.report.get("verdict"))
+    for record in ("", "+kernels"):
+        run = runner.run("nccl_job.py", "hang", GPUTRACE_STALL="3s", GPUTRACE_RECORD=record)
+        is_named, verdict = ("hang", [1]) in run.findings(), run.report.get("verdict")
+        yield Claim(f"A hang inside NCCL names the absent rank ({record or 'default'})", is_named, verdict)
 
 
 def overhead(runner: Runner, rounds: int, record: str) -> Iterator[Claim]:

@@ -71,6 +71,8 @@ class Runner:
         tracer = [str(self.build / "gputrace"), "run", "--store", str(store), "--"] if traced else []
         command = [*tracer, *under, sys.executable, str(HERE / script), scene, self.device, str(output)]
         environment = {name: value for name, value in os.environ.items() if name != "GPUTRACE_COLLECTOR"}
+        # Most claims are checked against kernels. A job that gives orders needs the other two.
+        environment |= {"GPUTRACE_RECORD": "+kernels", "CHECKED_BUILD": str(self.build), "CHECKED_STORE": str(store)}
         with log.open("w") as stream:
             job = subprocess.Popen(
                 command, stdout=stream, stderr=stream, env=environment | variables, start_new_session=True

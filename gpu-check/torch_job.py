@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -79,6 +80,34 @@ def profiled(device: str) -> Result:
         time.sleep(2 if device == "cuda" else 0)
         measured(device, step, AFTER)
     return {"profiles": profiles}
+
+
+def order(record: str) -> None:
+    gputrace, deadline = Path(os.environ["CHECKED_BUILD"], "gputrace"), time.monotonic() + 30
+    # It is refused until the job is in the store.
+    while subprocess.run([gputrace, "capture", os.environ["CHECKED_STORE"], f"--record={record}"]).returncode:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The order {record} was not taken.")
+        time.sleep(1)
+    time.sleep(2)
+
+
+def asked(device: str) -> Result:
+    step, values = small_trainer(device), torch.ones(1024, device=device)
+    replays: list[Callable[[], None]] = []
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            values.add_(1)
+        replays = [graph.replay] * REPLAYS
+    order("+kernels")
+    with torch.profiler.record_function(REGION):
+        for work in [step] * STEPS + replays:
+            work()
+        finish(device)
+    time.sleep(1)
+    order("-kernels")
+    measured(device, step, AFTER)
+    return {"value": values[0].item()}
 
 
 def leaking(device: str) -> Result:
@@ -169,4 +198,4 @@ def timed(device: str) -> Result:
 
 
 if __name__ == "__main__":
-    play(plain, profiled, leaking, killed, stuck, compiled, graphs, timed)
+    play(plain, asked, profiled, leaking, killed, stuck, compiled, graphs, timed)

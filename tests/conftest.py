@@ -105,8 +105,8 @@ def driver(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_cupti(driver, standin_for):
-    """The same, with the stand-in CUPTI."""
-    return {**driver, "STANDIN": standin_for("13.0"), "STANDIN_INJECTS": 1}
+    """The same, with the stand-in CUPTI in use."""
+    return {**driver, "STANDIN": standin_for("13.0"), "STANDIN_INJECTS": 1, "GPUTRACE_RECORD": "+kernels"}
 
 
 @pytest.fixture(scope="session")

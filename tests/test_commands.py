@@ -181,7 +181,7 @@ def test_bad_settings_get_a_line_each_and_the_job_runs_on(site, script):
 
 
 def test_a_source_that_is_wanted_and_missing_is_a_gap(site, script):
-    site.run(script, "range", "x", env={"CUDA_INJECTION64_PATH": "/opt/other.so"})
+    site.run(script, "range", "x", env={"CUDA_INJECTION64_PATH": "/opt/other.so", "GPUTRACE_RECORD": "+kernels"})
     assert site.query("SELECT source, reason FROM gaps") == [("cupti", "unavailable")]
 
 

@@ -11,6 +11,8 @@ import pytest
 from harness import agent, await_pause, finish
 from toolchain import TESTS, real
 
+KERNELS = {"GPUTRACE_RECORD": "+kernels"}
+
 
 @pytest.fixture(params=["12.9", "13.0"])
 def standin(request, standin_for):
@@ -22,7 +24,7 @@ def job(scene, first_library):
 
 
 def play(site, standin, scene, status=0, **variables):
-    return site.run(*job(scene, standin), env={"STANDIN": standin, **variables}, status=status)
+    return site.run(*job(scene, standin), env={"STANDIN": standin, **KERNELS, **variables}, status=status)
 
 
 @pytest.mark.parametrize("release", ["12.0", "12.9", "13.0", "13.5"])
@@ -121,7 +123,7 @@ def test_a_refusal_is_a_gap_and_the_rest_goes_on(site, standin, mode, kernels, c
 
 @pytest.mark.parametrize("release", ["12.9", "13.0", "13.5"])
 def test_the_real_library_attaches_or_says_why_not(site, release):
-    site.run(*job("plain", real(release, "libcupti")))
+    site.run(*job("plain", real(release, "libcupti")), env=KERNELS)
     if "cupti" in json.loads(site.value("SELECT versions FROM processes")):
         assert ctypes.util.find_library("cuda"), "it cannot attach without a driver"
     else:
@@ -142,12 +144,12 @@ def test_it_finds_the_library_beside_the_runtime(site, standin_for, release, run
         (site.folder / folder).mkdir(parents=True, exist_ok=True)
     cudart = shutil.copy(real(release, "libcudart"), site.folder / runtime)
     copies = {version: shutil.copy(standin_for(version), site.folder / cupti) for version in ("12.9", "13.0")}
-    site.run(*job("plain", cudart), env={"STANDIN": copies[release]})
+    site.run(*job("plain", cudart), env={"STANDIN": copies[release], **KERNELS})
     assert site.query("SELECT name FROM kernels") == [("kernel",)]
 
 
 def test_a_missing_library_is_a_gap(site):
-    site.run(*job("plain", "libm.so.6"), env={"GPUTRACE_CUPTI": site.folder / "nowhere.so"})
+    site.run(*job("plain", "libm.so.6"), env={"GPUTRACE_CUPTI": site.folder / "nowhere.so", **KERNELS})
     assert site.value("SELECT detail FROM gaps").startswith("Cannot load GPUTRACE_CUPTI")
 
 
@@ -163,7 +165,7 @@ def test_a_killed_rank_keeps_what_was_flushed_and_says_that_more_may_be_lost(sit
 
 
 def test_a_flush_that_hangs_does_not_hold_up_the_exit(site, standin):
-    environment = agent(site.reserve_port(backlog=16), STANDIN=standin, STANDIN_MODE="hanging flush")
+    environment = agent(site.reserve_port(backlog=16), STANDIN=standin, STANDIN_MODE="hanging flush", **KERNELS)
     process = site.start(*job("pause", standin), env=environment)
     await_pause(process)
     leaving = time.monotonic()
@@ -202,8 +204,7 @@ def test_kernels_reported_late_are_summed_in_the_window_that_they_ran_in(site, s
 @pytest.mark.parametrize(
     ("variables", "counts"),
     [
-        ({"GPUTRACE_RECORD": "-calls"}, (5, 6, 0, 1)),
-        ({"GPUTRACE_RECORD": "-kernels"}, (0, 0, 6, 1)),
+        ({"GPUTRACE_RECORD": "+kernels,-calls"}, (5, 6, 0, 1)),
         ({"GPUTRACE_DEVICES": "0,2-5"}, (0, 0, 6, 0)),
     ],
 )
@@ -213,11 +214,3 @@ def test_settings_choose_what_is_kept(site, standin_for, variables, counts):
         tuple(site.value(f"SELECT count(*) FROM {table}") for table in ("kernels", "copies", "calls", "devices"))
         == counts
     )
-
-
-def test_without_kernels_the_device_times_nothing(site, standin_for):
-    driver, runtime, device, copy, fill, kernel, peer_copy, graph = 4, 5, 8, 1, 2, 10, 22, 51
-    of_the_host = {driver, runtime, device}
-    for record, kinds in (("", of_the_host | {copy, fill, kernel, peer_copy, graph}), ("-kernels", of_the_host)):
-        enabled = play(site, standin_for("13.0"), "kinds", GPUTRACE_RECORD=record).stdout
-        assert set(map(int, enabled.split())) == kinds

@@ -111,7 +111,9 @@ def test_vendors_libraries_are_found_and_never_opened(site):
     checks = install("driver/libcuda.so.1", f"{wheels}/nvidia/nccl/lib/libnccl.so.2", old)
     assert has(checks, "driver", "ok", f"NVIDIA, {site.folder}/driver/libcuda.so.1")
     assert has(checks, "nccl", "warning", "is 2.21.5", "2.27 or later")
-    assert has(doctor(site, LD_LIBRARY_PATH="driver", GPUTRACE_CUPTI="/no/such"), "cupti", "warning", "is no file")
+    for record, level in [("", "note"), ("+kernels", "warning")]:
+        checks = doctor(site, LD_LIBRARY_PATH="driver", GPUTRACE_CUPTI="/no/such", GPUTRACE_RECORD=record)
+        assert has(checks, "cupti", level, "is no file")
 
     names = ["libnccl.so.2.28.9", "libnvidia-ml.so.1", "libamdhip64.so.6", "libroctracer64.so.4", "libascend_hal.so"]
     checks = install(f"{wheels}/nvidia/cu13/lib/libcupti.so.13", *(f"driver/{name}" for name in names))

@@ -97,7 +97,7 @@ def test_pytorch_with_the_real_libraries_says_what_it_says_untraced(site, driver
 
 
 def test_launches_are_named_and_failures_kept(site, driver):
-    play(site, driver, "launches")
+    play(site, {**driver, "GPUTRACE_RECORD": "+kernels"}, "launches")
     gemm = "void at::gemm<float>(float*)"
     assert site.query("SELECT name, kernel, result FROM calls WHERE step = 0 ORDER BY start_ns") == [
         ("cuLibraryLoadData", None, 0),
@@ -224,6 +224,7 @@ def test_under_an_nvidia_tool_it_runs_without_cupti(site, with_cupti):
 
 def test_nsight_compute_finds_no_injection_of_the_agents(site):
     (site.folder / "ncu").symlink_to(shutil.which("env"))
-    said = site.run("sh", "-c", "./ncu", env={"NVTX_INJECTION64_PATH": "/other.so"}).stdout.splitlines()
+    kernels = {"GPUTRACE_RECORD": "+kernels"}
+    said = site.run("sh", "-c", "./ncu", env={"NVTX_INJECTION64_PATH": "/other.so", **kernels}).stdout.splitlines()
     assert [line for line in said if "INJECTION" in line] == ["NVTX_INJECTION64_PATH=/other.so"]
-    assert "CUDA_INJECTION64_PATH" in site.run("sh", "-c", "env").stdout
+    assert "CUDA_INJECTION64_PATH" in site.run("sh", "-c", "env", env=kernels).stdout

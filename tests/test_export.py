@@ -194,7 +194,7 @@ else:
     with gputrace.range("in a helper"):
         pass
 """
-    settings = {"GPUTRACE_RANK": 0, "GPUTRACE_RECORD": "+stacks", "GPUTRACE_DETAIL": detail}
+    settings = {"GPUTRACE_RANK": 0, "GPUTRACE_RECORD": "+kernels,+stacks", "GPUTRACE_DETAIL": detail}
     site.run(sys.executable, "-c", program, env={**with_cupti, **settings})
     timeline = export(site, "json")
     assert_counts(site, timeline)

@@ -23,6 +23,11 @@ def test_without_a_gpu_it_fails_exactly_the_claims_that_need_one(site):
     assert len(lines) == 13
 
 
+def test_the_job_that_gives_orders_runs_through(site):
+    lines = check(site, "--device", "cpu", "--only", "default", status=1)
+    assert [line[:4] for line in lines] == ["PASS", "FAIL", "FAIL", "FAIL"]
+
+
 def test_its_claims_about_the_driver_hold_over_the_stand_in(site, driver):
     assert [line[:4] for line in check(site, "--only", "driver", env=driver)] == ["PASS"] * 4
 

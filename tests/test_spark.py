@@ -37,8 +37,8 @@ def fill(site, with_cupti, standin, mark):
     on_driver = {**with_cupti, "GPUTRACE_RECORD": "+code"}
     server = site.serve()
     jobs = [
-        ("7", [TESTS / "cupti" / "job.py", "fields", standin], {"STANDIN": standin}),
-        ("7", [TESTS / "cupti" / "job.py", "disorder", standin], {"STANDIN": standin}),
+        ("7", [TESTS / "cupti" / "job.py", "fields", standin], {"STANDIN": standin, "GPUTRACE_RECORD": "+kernels"}),
+        ("7", [TESTS / "cupti" / "job.py", "disorder", standin], {"STANDIN": standin, "GPUTRACE_RECORD": "+kernels"}),
         ("1e3", [TESTS / "cuda" / "job.py", "run", "empty", "data:empty.cubin"], on_driver),
         ("1e3", [TESTS / "cuda" / "job.py", "wait", 2.5], on_driver),
         ("2026-01-02", [TESTS / "cuda" / "job.py", "memory"], on_driver),

@@ -212,3 +212,13 @@ def test_the_tag_is_true_to_the_files(site, packed, monkeypatch):
 @pytest.mark.timeout(7200)
 def test_pip_builds_the_last_commit_from_git(site):
     finds_the_slow_rank(site, Installed(site.folder / "venv", f"git+file://{ROOT}", GPUTRACE_WHEEL_FROM=""))
+
+
+def test_by_default_a_device_has_its_metrics_and_no_kernels(site, installed, with_cupti):
+    program = "import device, time; device.call('cuInit', 0); device.launch(device.function('gemm')); time.sleep(1)"
+    variables = {**with_cupti, "GPUTRACE_RECORD": None, "PYTHONPATH": TESTS / "cuda"}
+    site.call(installed.python, "-c", program, env=alone(site.serve().port, **variables))
+    assert site.query("SELECT DISTINCT device FROM metrics WHERE name = 'sm_clock_mhz'") == [(0,)]
+    assert site.query("SELECT source FROM gaps") == [("preload",)]
+    assert site.query("FROM kernels") == []
+    assert site.report()["untimed"]["share"] == 1

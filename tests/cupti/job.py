@@ -109,10 +109,6 @@ def pause():
     input()
 
 
-def kinds():
-    standin("print_kinds")
-
-
 def plain():
     with nvtx.annotate("still works"):
         if "STANDIN" in os.environ:

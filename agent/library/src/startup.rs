@@ -8,7 +8,7 @@ use std::path::Path;
 use gputrace_recorder::{Config, Source};
 
 use crate::loader::{self, Library};
-use crate::{late, native, nccl, python};
+use crate::{cupti, late, native, nccl, python};
 
 /// Enough for every flag that matters, and a bound on the copy of a huge command line.
 const MAX_ARGUMENTS: usize = 1024;
@@ -43,10 +43,11 @@ fn start(argv: impl Iterator<Item = String>) {
     python::find();
     config.read_stacks = &[python::stacks, native::stacks];
     config.at_start = python::shutdown::prepare;
-    let tool = gputrace_identity::nvidia_tool().filter(|_| config.wanted.needs_cupti());
-    let without =
-        |tool| (Source::Cupti.as_str(), format!("The job runs under {tool}, which needs CUPTI to itself."));
-    config.unavailable.extend(tool.map(without));
+    let tool = gputrace_identity::nvidia_tool();
+    if config.wanted.cupti {
+        cupti::await_the_driver();
+        config.unavailable.extend(tool.map(|tool| (Source::Cupti.as_str(), cupti::taken_by(tool))));
+    }
     let is_late = late::is_late();
     config.unavailable.extend(is_late.then(|| ("preload", late::COST.into())));
     // Without `dlsym`, the agent could not hand NCCL on to that plugin.
@@ -61,7 +62,8 @@ fn start(argv: impl Iterator<Item = String>) {
     let wanted = [
         // Even with no ranges wanted, one may mark a step.
         (Source::Nvtx, c"NVTX_INJECTION64_PATH", true),
-        (Source::Cupti, c"CUDA_INJECTION64_PATH", config.wanted.needs_cupti() && tool.is_none()),
+        // With no hook on `cuInit`, only that call tells that the driver has started.
+        (Source::Cupti, c"CUDA_INJECTION64_PATH", (config.wanted.cupti || is_late) && tool.is_none()),
         (Source::Nccl, c"NCCL_PROFILER_PLUGIN", config.wanted.collectives && plugin.is_none()),
     ];
     let argv = Vec::from_iter(argv);

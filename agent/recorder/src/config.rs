@@ -230,7 +230,14 @@ mod tests {
         assert_eq!(serde_json::to_string(&config.labels).unwrap(), r#"{"team":"vision","url":"a=b"}"#);
         assert_eq!(
             config.wanted,
-            Wanted { calls: false, memory: false, ops: true, plain_launches: false, ..Wanted::default() }
+            Wanted {
+                calls: false,
+                memory: false,
+                ops: true,
+                cupti: true,
+                plain_launches: false,
+                ..Wanted::default()
+            }
         );
         assert_eq!((0..7).filter(|&rank| config.ranks.contains(rank)).collect::<Vec<_>>(), [0, 2, 3, 4, 5]);
         assert_eq!(

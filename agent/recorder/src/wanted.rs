@@ -19,8 +19,10 @@ pub struct Wanted {
     pub host_memory: bool,
     /// Launches are wanted, and nothing more about them.
     pub plain_launches: bool,
-    /// CUPTI was wanted, and for now has nothing to do.
-    pub rests_cupti: bool,
+    /// `kernels` is on by name, and not only by default.
+    pub names_kernels: bool,
+    /// CUPTI costs more than a default may, so NVIDIA's kernels are timed only on request.
+    pub cupti: bool,
 }
 
 /// Sources whose rows are dropped while they run on. They follow what is open or live, and with a hole in that
@@ -59,16 +61,13 @@ impl Default for Wanted {
             stacks: false,
             host_memory: false,
             plain_launches: true,
-            rests_cupti: false,
+            names_kernels: false,
+            cupti: false,
         }
     }
 }
 
 impl Wanted {
-    pub fn needs_cupti(&self) -> bool {
-        self.kernels || self.calls || self.rests_cupti
-    }
-
     fn switch(&mut self, name: &str) -> Option<&mut bool> {
         Some(match name {
             "kernels" => &mut self.kernels,
@@ -96,7 +95,10 @@ impl Wanted {
             *wanted.switch(name)? = is_on;
             wanted.ops |= wanted.shapes && name == "shapes";
             wanted.shapes &= wanted.ops;
+            wanted.names_kernels |= name == "kernels";
         }
+        wanted.cupti =
+            wanted.kernels && (wanted.names_kernels || wanted.code || wanted.graph_nodes || wanted.ops);
         wanted.plain_launches = wanted.calls && !(wanted.code || wanted.ops || wanted.stacks);
         Some(wanted)
     }
@@ -123,7 +125,7 @@ impl Wanted {
             graph_nodes: self.graph_nodes,
             memory: now.memory || asked.memory,
             host_memory: now.host_memory || asked.host_memory,
-            rests_cupti: self.needs_cupti() && !asked.needs_cupti(),
+            cupti: self.kernels && asked.cupti,
             ..asked.clone()
         };
         let muted = Muted {
@@ -152,11 +154,29 @@ impl Muted {
 fn a_change_stops_only_the_sources_that_keep_no_state() {
     let first = Wanted::default().with("-metrics").unwrap();
     let Change { wanted, muted, too_late } = first.change(&first, "+shapes,+metrics,-memory", false).unwrap();
-    assert!(wanted.ops && wanted.memory && !wanted.metrics && !wanted.rests_cupti);
+    assert!(wanted.ops && wanted.memory && !wanted.metrics && wanted.cupti);
     assert_eq!((muted.names(), too_late), (vec!["memory"], vec!["metrics"]));
 
     let Change { wanted, muted, .. } = first.change(&wanted, "+shapes", true).unwrap();
-    assert!(wanted.rests_cupti && wanted.collectives && !wanted.calls && !wanted.ops && !wanted.shapes);
+    assert!(!wanted.cupti && wanted.collectives && !wanted.calls && !wanted.ops && !wanted.shapes);
     assert_eq!(muted.names(), ["kernels", "calls", "ranges", "collectives", "memory"]);
     assert_eq!(first.change(&wanted, "", false).unwrap().wanted, first);
+}
+
+#[test]
+fn cupti_runs_only_for_what_needs_kernels() {
+    let with = |text| Wanted::default().with(text).unwrap();
+    for text in
+        ["+kernels", "kernels,-calls", "+code", "+graph_nodes", "+ops", "+shapes", "-kernels,+kernels"]
+    {
+        assert!(with(text).cupti, "{text}");
+    }
+    for text in ["", "+calls", "+stacks,+host_memory", "+code,-kernels", "+kernels,-kernels", "+ops,-ops"] {
+        assert!(!with(text).cupti, "{text}");
+    }
+    let ordered = |first, text| with(first).change(&with(first), text, false).unwrap();
+    assert!(ordered("", "+kernels").wanted.cupti && ordered("", "+kernels").too_late.is_empty());
+    assert!(!ordered("+kernels", "-kernels").wanted.cupti);
+    assert!(!ordered("-kernels", "+kernels").wanted.cupti);
+    assert_eq!(ordered("-kernels", "+kernels").too_late, ["kernels"]);
 }

@@ -48,18 +48,23 @@ fn nvidia(all: &Libraries, config: &Config) -> Option<Vec<Check>> {
 }
 
 fn cupti(all: &Libraries, config: &Config) -> Check {
-    let missing =
-        |cause: String, fix| Check::warning("cupti", format!("{cause}, so kernels would not be timed"), fix);
+    let missing = |cause: String, fix: &str| match config.wanted.cupti {
+        true => Check::warning("cupti", format!("{cause}, so kernels would not be timed"), fix),
+        false => Check::note("cupti", format!("{cause}, so +kernels would not work; for that, {fix}")),
+    };
     let install =
         "install the CUPTI of the job's CUDA (pip install nvidia-cuda-cupti), or set GPUTRACE_CUPTI to one";
     let usable = || all.find("libcupti.so.13").or_else(|| all.find("libcupti.so.12"));
     match &config.cupti {
-        _ if !config.wanted.needs_cupti() => Check::note("cupti", "GPUTRACE_RECORD does without it"),
+        _ if !config.wanted.kernels => Check::note("cupti", "GPUTRACE_RECORD does without it"),
         Some(path) if !path.is_file() => {
             missing(format!("GPUTRACE_CUPTI names {path:?}, which is no file"), "correct or unset it")
         }
         named => match (named.clone().or_else(usable), all.find("libcupti.so")) {
-            (Some(path), _) => present("cupti", &path),
+            (Some(path), _) if config.wanted.cupti => present("cupti", &path),
+            (Some(path), _) => {
+                Check::ok("cupti", format!("{}, for GPUTRACE_RECORD=+kernels", path.display()))
+            }
             (None, Some(other)) => missing(format!("{} is not of CUDA 12 or 13", other.display()), install),
             (None, None) => missing("there is no libcupti".into(), install),
         },

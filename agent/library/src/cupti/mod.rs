@@ -1,7 +1,7 @@
 //! CUPTI's activity records: kernels, graphs, copies, calls and devices, for CUDA 12 and 13.
 //!
-//! The driver calls in from `cuInit`. CUPTI is never unloaded or finalised, and keeps its own clock unless
-//! another tool has replaced that: each has crashed jobs or zeroed times in some release.
+//! The driver calls in from `cuInit`, or an order starts it later. CUPTI is never unloaded or finalised, and keeps
+//! its own clock unless another tool has replaced that: each has crashed jobs or zeroed times in some release.
 
 mod api;
 mod buffers;
@@ -16,28 +16,43 @@ mod session;
 mod turns;
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 pub use callbacks::note_launch;
 use gputrace_identity::nvidia_tool;
-use gputrace_recorder::{Config, Source, record, record_if_running};
+use gputrace_recorder::{Config, Source, is_exiting, record, record_if_running};
 pub use others::HOOKS;
 pub use session::records_calls;
 
 use crate::interpose::quietly;
+use crate::kernel_names;
 
 /// The process that attached. A forked child makes no CUPTI call for its parent.
 static OWNER: AtomicU32 = AtomicU32::new(0);
+/// CUPTI was wanted from the start, and the driver has yet to call.
+static IS_AWAITED: AtomicBool = AtomicBool::new(false);
 
 fn is_owner() -> bool {
     OWNER.load(Relaxed) == std::process::id()
 }
 
+fn become_owner() -> bool {
+    OWNER.compare_exchange(0, std::process::id(), Relaxed, Relaxed).is_ok()
+}
+
+pub fn await_the_driver() {
+    IS_AWAITED.store(true, Relaxed);
+}
+
+pub fn taken_by(tool: &str) -> String {
+    format!("The job runs under {tool}, which needs CUPTI to itself.")
+}
+
 /// For once the driver has long been running.
 pub fn report_if_never_called(config: &Config) {
     let is_explained = config.unavailable.iter().any(|(source, _)| *source == Source::Cupti.as_str());
-    if config.wanted.kernels && !is_owner() && !is_explained {
+    if IS_AWAITED.load(Relaxed) && !is_explained {
         let why =
             "The driver did not call the agent through CUDA_INJECTION64_PATH, so kernels are not recorded.";
         record_if_running(Source::Cupti, |writer| writer.unavailable(why));
@@ -53,20 +68,30 @@ extern "C" fn InitializeInjection() -> c_int {
     1
 }
 
+fn load(config: &Config) -> Result<&'static api::Cupti, String> {
+    find::library(config).and_then(api::Cupti::load)
+}
+
 fn attach(config: &'static Config) {
-    if OWNER.compare_exchange(0, std::process::id(), Relaxed, Relaxed).is_err() {
-        return;
-    }
     record(Source::Cupti, |_| ());
     if gputrace_recorder::is_running() {
-        if config.wanted.needs_cupti() && nvidia_tool().is_none() {
-            reader::start(
-                config,
-                find::library(config)
-                    .and_then(api::Cupti::load)
-                    .and_then(|cupti| turns::begin(cupti, config)),
-            );
+        if config.wanted.cupti && nvidia_tool().is_none() && become_owner() {
+            // Here and now, so that the first kernel is seen.
+            let started = load(config).and_then(|cupti| turns::begin(cupti, config));
+            kernel_names::find_demangler();
+            reader::start(config, move || started);
         }
         crate::nvml::start();
     }
+    IS_AWAITED.store(false, Relaxed);
+}
+
+/// Starts CUPTI once an order wants it. `tool` is NVIDIA's that the job runs under.
+pub fn start_if_ordered(tool: Option<&str>) {
+    let Some(config) = gputrace_recorder::config().filter(|config| config.wanted.cupti) else { return };
+    if IS_AWAITED.load(Relaxed) || is_exiting() || !become_owner() {
+        return;
+    }
+    let taken = tool.map(taken_by);
+    reader::start(config, move || taken.map_or_else(|| load(config), Err).and_then(turns::begin_resting));
 }

@@ -18,7 +18,7 @@ use super::names::{self, KernelNames};
 use super::records::{self, Record};
 use super::turns::{self, Started};
 use super::{buffers, callbacks};
-use crate::{kernel_names, nvml, vendor};
+use crate::{nvml, vendor};
 
 const POLL: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_millis(1);
@@ -38,14 +38,13 @@ fn write(work: impl FnOnce(&mut Writer)) {
 }
 
 /// Starts the thread, which also reports a failure to attach: the ring may not be ready yet.
-pub fn start(config: &'static Config, started: Result<Started, String>) {
-    kernel_names::find_demangler();
+pub fn start(config: &'static Config, begin: impl FnOnce() -> Result<Started, String> + Send + 'static) {
     let spawned = gputrace_recorder::spawn(c"gputrace-cupti", move || {
         vendor::observe::pass_over_this_thread();
         while running().is_none() && gputrace_recorder::is_running() {
             sleep(NAP);
         }
-        match started {
+        match begin() {
             Ok((cupti, refusals)) => Reader::new(config, cupti).run(refusals),
             Err(why) => write(|writer| writer.unavailable(&why)),
         }
@@ -106,9 +105,8 @@ impl Reader {
             sleep(POLL);
             let is_last = EXITING.load(Acquire);
             self.config = gputrace_recorder::config().unwrap_or(self.config);
-            if let Err(why) = turns::follow(self.cupti, self.config) {
-                self.report_once(why);
-            }
+            let refusals = turns::follow(self.cupti, self.config).unwrap_or_else(|failure| vec![failure]);
+            refusals.into_iter().for_each(|refusal| self.report_once(refusal));
             if is_last || monotonic_ns() >= flush_at_ns {
                 self.read_buffers();
                 self.flush(is_last);
@@ -176,7 +174,7 @@ impl Reader {
 
     fn release(&mut self, now_ns: i64) {
         let Config { wanted, devices, .. } = self.config;
-        let keeps = |device| wanted.kernels && devices.contains(device);
+        let keeps = |device| devices.contains(device);
         let mut patience_ns = ROOM_LIMIT_NS;
         self.joiner.release(now_ns, |joined| {
             while patience_ns > 0 && running().is_some_and(|recorder| recorder.fill() > WAIT_ABOVE_FILL) {

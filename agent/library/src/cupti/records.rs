@@ -27,6 +27,7 @@ pub mod kind {
     /// One record a replay, in place of one a node.
     pub const GRAPH: u32 = 51;
 
+    /// Calls are on even without `calls`: work takes its step from them.
     pub const ENABLED: [(u32, &str); 7] = [
         (DEVICE, "devices"),
         (CONCURRENT_KERNEL, "kernels"),
@@ -36,9 +37,6 @@ pub mod kind {
         (RUNTIME, "runtime calls"),
         (DRIVER, "driver calls"),
     ];
-
-    /// The device times these itself, which slows it. Calls stay on without `calls`: work takes its step from them.
-    pub const DEVICE_WORK: [u32; 5] = [CONCURRENT_KERNEL, MEMCPY, PEER_MEMCPY, MEMSET, GRAPH];
 }
 
 /// `step` is not yet known.

@@ -76,8 +76,7 @@ impl Session {
             return Err(failure);
         }
         let graphs = (!config.wanted.graph_nodes).then_some((kind::GRAPH, "graphs"));
-        let is_wanted = |(kind, _): &(u32, _)| config.wanted.kernels || !kind::DEVICE_WORK.contains(kind);
-        for (kind, what) in kind::ENABLED.into_iter().chain(graphs).filter(is_wanted) {
+        for (kind, what) in kind::ENABLED.into_iter().chain(graphs) {
             match cupti.check(&format!("Enabling {what}"), session.switch(kind, true)) {
                 Ok(()) => session.kinds.push(kind),
                 // Then each node is a row, and nothing is missed.

@@ -30,7 +30,7 @@ struct Turns {
     session: Option<Session>,
     paused_ns: Option<i64>,
     is_pause_written: bool,
-    /// An order has stopped the session.
+    /// There is no session until an order wants one.
     is_resting: bool,
     other: Other,
 }
@@ -80,25 +80,33 @@ impl Turns {
     }
 
     /// Stops or starts as an order has it, which writes its own gaps.
-    fn rest(&mut self, cupti: &'static Cupti, config: &Config) -> Result<(), String> {
+    fn rest(&mut self, cupti: &'static Cupti, config: &Config) -> Result<Vec<String>, String> {
         if crate::vendor::capture::is_under_way() {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        if config.wanted.rests_cupti {
+        if !config.wanted.cupti {
             if let Some(session) = self.session.take() {
                 session.stop(self.other.left);
-                self.is_resting = true;
             }
-            return Ok(());
+            self.is_resting = self.paused_ns.is_none();
+            return Ok(Vec::new());
         }
         self.is_resting = false;
-        self.start(cupti, config).map(drop)
+        self.start(cupti, config)
     }
 }
 
+const IN_PARENT: &str = "The parent of this process has used CUPTI.";
+
 pub fn begin(cupti: &'static Cupti, config: &Config) -> Result<Started, String> {
     let started = with(|turns| turns.start(cupti, config));
-    Ok((cupti, started.ok_or("The parent of this process has used CUPTI.")??))
+    Ok((cupti, started.ok_or(IN_PARENT)??))
+}
+
+/// In a job that is under way: `follow` starts the session, once no graph is being captured.
+pub fn begin_resting(cupti: &'static Cupti) -> Result<Started, String> {
+    with(|turns| turns.is_resting = true).ok_or(IN_PARENT)?;
+    Ok((cupti, Vec::new()))
 }
 
 /// Before a call by another tool. One that belongs to CUPTI's shared interface needs no room made for it.
@@ -120,18 +128,18 @@ pub fn after_other(note: impl FnOnce(&mut Other)) {
     });
 }
 
-/// Resumes if the other tool is done, and writes the gaps.
-pub fn follow(cupti: &'static Cupti, config: &Config) -> Result<(), String> {
+/// Resumes if the other tool is done, and writes the gaps. Returns what CUPTI refused.
+pub fn follow(cupti: &'static Cupti, config: &Config) -> Result<Vec<String>, String> {
     let write = |why: &str, duration_ns| {
         record_if_running(Source::Cupti, |writer| {
             writer.note(&Note::Paused { why: why.into(), duration_ns })
         });
     };
     let follow = |turns: &mut Turns| {
-        if config.wanted.rests_cupti || turns.is_resting {
+        if !config.wanted.cupti || turns.is_resting {
             return turns.rest(cupti, config);
         }
-        let Some(paused_ns) = turns.paused_ns else { return Ok(()) };
+        let Some(paused_ns) = turns.paused_ns else { return Ok(Vec::new()) };
         if !std::mem::replace(&mut turns.is_pause_written, true) {
             write(
                 "Another profiler has CUPTI, so kernels and copies are not recorded until it is done.",
@@ -139,16 +147,16 @@ pub fn follow(cupti: &'static Cupti, config: &Config) -> Result<(), String> {
             );
         }
         if crate::vendor::capture::is_under_way() {
-            return Ok(());
+            return Ok(Vec::new());
         }
-        turns.start(cupti, config).inspect_err(|_| turns.paused_ns = None)?;
+        let refusals = turns.start(cupti, config).inspect_err(|_| turns.paused_ns = None)?;
         if turns.session.is_some() {
             write("Another profiler had CUPTI for this long.", Some(monotonic_ns() - paused_ns));
             (turns.paused_ns, turns.is_pause_written) = (None, false);
         }
-        Ok(())
+        Ok(refusals)
     };
-    with(follow).unwrap_or(Ok(()))
+    with(follow).unwrap_or(Ok(Vec::new()))
 }
 
 /// Does nothing while the other tool has CUPTI, and keeps it from taking it meanwhile.

@@ -25,8 +25,10 @@ pub fn describe(device: Device) {
 pub fn start() {
     devices::watch(&cuda::VENDOR, |config| {
         let (has_driver, visible) = (driver::is_loaded(), startup::variable(b"CUDA_VISIBLE_DEVICES"));
+        let tool = gputrace_identity::nvidia_tool();
         move || Watcher {
             config,
+            tool,
             has_driver,
             visible: visible.map(|visible| String::from_utf8_lossy(&visible).into()),
             nvml: None,
@@ -39,6 +41,7 @@ pub fn start() {
 
 struct Watcher {
     config: &'static Config,
+    tool: Option<&'static str>,
     has_driver: bool,
     visible: Option<String>,
     /// `None` until there is a device.
@@ -94,6 +97,10 @@ impl Monitor for Watcher {
                 .filter(|&(_, handle)| nvml.whole(handle) == erring)
                 .for_each(|(device, _)| metric(device, "xid", xid));
         }
+    }
+
+    fn follow_orders(&self) {
+        cupti::start_if_ordered(self.tool);
     }
 
     fn check_coverage(&self) {
