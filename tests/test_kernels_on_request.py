@@ -66,7 +66,7 @@ def test_orders_start_and_stop_it_and_untimed_steps_are_not_idle(site, by_defaul
     launches = site.query("SELECT kernel FROM calls WHERE shape IS NOT NULL ORDER BY start_ns")
     assert [name for (name,) in launches] == ["before", "first", "between", "second", "between"]
     assert site.value("SELECT count(*) = count(DISTINCT correlation) FROM calls")
-    assert site.query("SELECT DISTINCT source, reason FROM gaps") == [("capture", "paused")]
+    assert site.query("SELECT DISTINCT source, reason FROM gaps") == [("capture", "paused")] * bool(record)
     report = site.report()
     assert 0 < report["untimed"]["share"] < 1
     [(between_ns, all_ns)] = site.query(
@@ -82,8 +82,10 @@ def test_it_does_not_start_while_a_graph_is_captured_and_flushes_at_exit(site, b
     order(site, "+kernels")
     time.sleep(0.5)
     assert tell(rank) == set()
+    ended = time.monotonic()
     tell(rank, "end capture")
     eventually(lambda: tell(rank) == ALL_KINDS)
+    assert time.monotonic() - ended >= 2, "another capture may follow"
     finish(rank, stdin="last\n")
     assert site.query("SELECT name FROM kernels") == [("last",)]
 
@@ -95,6 +97,7 @@ def test_it_does_not_start_while_a_graph_is_captured_and_flushes_at_exit(site, b
         ({"STANDIN_MODE": "no fills"}, "Enabling fills failed"),
         ({"GPUTRACE_CUPTI": "/nowhere.so"}, "Cannot load GPUTRACE_CUPTI"),
         ({"NV_SANITIZER_INJECTION_PORT_BASE": 49152}, "Compute Sanitizer"),
+        ({"CUDA_INJECTION64_PATH": "/other.so", "STANDIN_INJECTS": None}, "names another tool"),
         ({"GPUTRACE_RECORD": "-kernels"}, "kernels"),
     ],
 )

@@ -7,7 +7,7 @@ use crate::loader::{self, Library};
 use crate::python;
 
 pub const COST: &str = "The agent was not in LD_PRELOAD, so it cannot see functions that are found with dlsym. \
-    That costs CUDA's driver hooks (its memory, its waits and loaded code), and how a child ended. \
+    That costs CUDA's driver hooks (its launches, memory, waits and loaded code), and how a child ended. \
     `gputrace run` preloads it.";
 
 /// Whether the C library comes first, so that its `dlsym` and `wait` are the ones that are called.

@@ -63,7 +63,7 @@ fn start(argv: impl Iterator<Item = String>) {
         // Even with no ranges wanted, one may mark a step.
         (Source::Nvtx, c"NVTX_INJECTION64_PATH", true),
         // With no hook on `cuInit`, only that call tells that the driver has started.
-        (Source::Cupti, c"CUDA_INJECTION64_PATH", (config.wanted.cupti || is_late) && tool.is_none()),
+        (Source::Cupti, cupti::INJECTION, (config.wanted.cupti || is_late) && tool.is_none()),
         (Source::Nccl, c"NCCL_PROFILER_PLUGIN", config.wanted.collectives && plugin.is_none()),
     ];
     let argv = Vec::from_iter(argv);
@@ -89,21 +89,24 @@ pub fn variable(wanted: &[u8]) -> Option<Vec<u8>> {
     found
 }
 
+/// A sentence, if a vendor's variable names something else than a copy of this library.
+pub fn other_tool(name: &CStr) -> Option<String> {
+    let (value, own) = (variable(name.to_bytes())?, loader::file_of(start_address())?);
+    let other = Path::new(std::ffi::OsStr::from_bytes(&value));
+    (other.file_name() != own.file_name())
+        .then(|| format!("{} names another tool, {other:?}, which is left in place.", name.to_string_lossy()))
+}
+
 /// Points a vendor's variable at this library, unless another tool has it.
 fn inject(name: &CStr) -> Result<(), String> {
     let own = loader::file_of(start_address()).ok_or("The library cannot find its own path.")?;
     let own = std::path::absolute(&own).unwrap_or(own);
-    let value = variable(name.to_bytes());
-    match value.as_ref().map(|value| Path::new(std::ffi::OsStr::from_bytes(value))) {
-        Some(other) if other == own => return Ok(()),
-        Some(other) if other.file_name() != own.file_name() => {
-            return Err(format!(
-                "{} names another tool, {other:?}, which is left in place.",
-                name.to_string_lossy()
-            ));
-        }
-        // A parent's copy of this library would be loaded beside this one, and both would record.
-        _ => {}
+    if let Some(why) = other_tool(name) {
+        return Err(why);
+    }
+    // A parent's copy of this library is replaced: it would be loaded beside this one, and both would record.
+    if variable(name.to_bytes()).is_some_and(|value| value == own.as_os_str().as_bytes()) {
+        return Ok(());
     }
     let own = CString::new(own.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
     type Setenv = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> c_int;

@@ -15,7 +15,7 @@ mod records;
 mod session;
 mod turns;
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
@@ -26,7 +26,9 @@ pub use others::HOOKS;
 pub use session::records_calls;
 
 use crate::interpose::quietly;
-use crate::kernel_names;
+use crate::{kernel_names, startup};
+
+pub const INJECTION: &CStr = c"CUDA_INJECTION64_PATH";
 
 /// The process that attached. A forked child makes no CUPTI call for its parent.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -79,19 +81,24 @@ fn attach(config: &'static Config) {
             // Here and now, so that the first kernel is seen.
             let started = load(config).and_then(|cupti| turns::begin(cupti, config));
             kernel_names::find_demangler();
-            reader::start(config, move || started);
+            reader::start(config, started);
         }
         crate::nvml::start();
     }
     IS_AWAITED.store(false, Relaxed);
 }
 
-/// Starts CUPTI once an order wants it. `tool` is NVIDIA's that the job runs under.
-pub fn start_if_ordered(tool: Option<&str>) {
+/// Why an order must leave CUPTI alone. Call it on an application thread.
+pub fn other_holder() -> Option<String> {
+    nvidia_tool().map(taken_by).or_else(|| startup::other_tool(INJECTION))
+}
+
+/// Starts CUPTI once an order wants it. It loads a library, so no `fork` may be under way.
+pub fn start_if_ordered(other_holder: Option<&String>) {
     let Some(config) = gputrace_recorder::config().filter(|config| config.wanted.cupti) else { return };
     if IS_AWAITED.load(Relaxed) || is_exiting() || !become_owner() {
         return;
     }
-    let taken = tool.map(taken_by);
-    reader::start(config, move || taken.map_or_else(|| load(config), Err).and_then(turns::begin_resting));
+    let cupti = other_holder.cloned().map_or_else(|| load(config), Err);
+    reader::start(config, cupti.and_then(turns::begin_resting));
 }

@@ -38,13 +38,13 @@ fn write(work: impl FnOnce(&mut Writer)) {
 }
 
 /// Starts the thread, which also reports a failure to attach: the ring may not be ready yet.
-pub fn start(config: &'static Config, begin: impl FnOnce() -> Result<Started, String> + Send + 'static) {
+pub fn start(config: &'static Config, started: Result<Started, String>) {
     let spawned = gputrace_recorder::spawn(c"gputrace-cupti", move || {
         vendor::observe::pass_over_this_thread();
         while running().is_none() && gputrace_recorder::is_running() {
             sleep(NAP);
         }
-        match begin() {
+        match started {
             Ok((cupti, refusals)) => Reader::new(config, cupti).run(refusals),
             Err(why) => write(|writer| writer.unavailable(&why)),
         }
@@ -101,12 +101,18 @@ impl Reader {
         });
         refusals.into_iter().for_each(|refusal| self.report_once(refusal));
         let mut flush_at_ns = monotonic_ns() + FLUSH_EVERY_NS;
+        let mut has_begun = turns::if_ours(|| ()).is_some();
         loop {
             sleep(POLL);
             let is_last = EXITING.load(Acquire);
             self.config = gputrace_recorder::config().unwrap_or(self.config);
             let refusals = turns::follow(self.cupti, self.config).unwrap_or_else(|failure| vec![failure]);
             refusals.into_iter().for_each(|refusal| self.report_once(refusal));
+            if !has_begun && turns::if_ours(|| ()).is_some() {
+                // A session that starts late has registered CUPTI's exit handlers, and ours must come before them.
+                gputrace_recorder::before_last_batch(Source::Cupti, finish);
+                has_begun = true;
+            }
             if is_last || monotonic_ns() >= flush_at_ns {
                 self.read_buffers();
                 self.flush(is_last);

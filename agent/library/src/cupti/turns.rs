@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
-use gputrace_recorder::{Config, Note, Source, monotonic_ns, record_if_running};
+use gputrace_recorder::{Config, Note, Source, is_exiting, monotonic_ns, record_if_running};
 
 use super::api::Cupti;
 use super::session::{Leftovers, Session};
@@ -81,7 +81,7 @@ impl Turns {
 
     /// Stops or starts as an order has it, which writes its own gaps.
     fn rest(&mut self, cupti: &'static Cupti, config: &Config) -> Result<Vec<String>, String> {
-        if crate::vendor::capture::is_under_way() {
+        if crate::vendor::capture::is_under_way_or_likely() || is_exiting() {
             return Ok(Vec::new());
         }
         if !config.wanted.cupti {

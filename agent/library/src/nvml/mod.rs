@@ -25,10 +25,10 @@ pub fn describe(device: Device) {
 pub fn start() {
     devices::watch(&cuda::VENDOR, |config| {
         let (has_driver, visible) = (driver::is_loaded(), startup::variable(b"CUDA_VISIBLE_DEVICES"));
-        let tool = gputrace_identity::nvidia_tool();
+        let cupti_holder = cupti::other_holder();
         move || Watcher {
             config,
-            tool,
+            cupti_holder,
             has_driver,
             visible: visible.map(|visible| String::from_utf8_lossy(&visible).into()),
             nvml: None,
@@ -41,7 +41,7 @@ pub fn start() {
 
 struct Watcher {
     config: &'static Config,
-    tool: Option<&'static str>,
+    cupti_holder: Option<String>,
     has_driver: bool,
     visible: Option<String>,
     /// `None` until there is a device.
@@ -100,7 +100,7 @@ impl Monitor for Watcher {
     }
 
     fn follow_orders(&self) {
-        cupti::start_if_ordered(self.tool);
+        cupti::start_if_ordered(self.cupti_holder.as_ref());
     }
 
     fn check_coverage(&self) {

@@ -104,6 +104,7 @@ fn record_on_host(address: usize, bytes: i64) -> Option<()> {
 fn on_device([address, bytes, allocated, reserved, device]: [usize; 5]) -> Option<()> {
     let (device, bytes) = (device_in(device)?, bytes as i64);
     let config = wanted().filter(|config| config.devices.contains(device) && bytes != 0)?;
+    devices::note_use(device);
     record(Source::Memory, |writer| {
         // A server may have no range for that.
         super::attach::follow_orders();

@@ -152,6 +152,10 @@ pub(crate) fn change_sources(text: &str, is_paused: bool) -> Option<Change> {
     Some(change)
 }
 
+pub fn began_with_cupti() -> bool {
+    INSTALLED.get().is_some_and(|installed| installed.config.wanted.cupti)
+}
+
 /// Launchers import PyTorch and may ask CUDA how many devices there are, which is no reason to start.
 pub fn is_launcher() -> bool {
     INSTALLED.get().is_some_and(|installed| gputrace_identity::is_launcher(&installed.argv))

@@ -336,7 +336,9 @@ impl Sealer {
         let since_ns = progress_ns.unwrap_or(manifest.recording_ns).max(wait_ns);
         let quiet_ns = now.wall_ns.saturating_sub(since_ns);
         // With its device's work unseen, a process may be busy and show nothing.
-        let is_blind = self.state.facts.muted.kernels && self.state.facts.muted.calls && open.is_empty();
+        let Facts { muted, is_on_nvidia, .. } = self.state.facts;
+        let lacks_cupti = is_on_nvidia && crate::config().is_some_and(|config| !config.wanted.cupti);
+        let is_blind = (muted.kernels || lacks_cupti) && muted.calls && open.is_empty();
         let is_stalled = quiet_ns >= manifest.stall_ns && !is_blind;
         if is_stalled {
             self.sampler.follow_stall(since_ns, quiet_ns, ring.step(), &mut self.rows);

@@ -84,6 +84,9 @@ impl Sealer {
             let detail = format!("These cannot be changed so in a running process: {}.", too_late.join(", "));
             self.note_unavailable(now_ns, SOURCE, &detail);
         }
+        // Back at what it began with, nothing is missing. CUPTI stops, so no row needs dropping either.
+        let lacked_kernels = self.state.facts.is_on_nvidia && !process::began_with_cupti();
+        let muted = Muted { kernels: muted.kernels && !lacked_kernels, ..muted };
         let (before, since_ns) = (self.state.facts.muted, self.state.muted_ns);
         if muted == before {
             return;

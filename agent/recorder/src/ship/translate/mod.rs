@@ -49,6 +49,8 @@ pub struct Facts {
     pub buffering_sources: BTreeSet<String>,
     pub pauses: Pauses,
     pub muted: Muted,
+    #[serde(default)]
+    pub is_on_nvidia: bool,
     /// The last step that ended, and its length.
     pub step: Option<i64>,
     pub step_ns: i64,

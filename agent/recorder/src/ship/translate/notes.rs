@@ -20,6 +20,7 @@ impl Translator<'_> {
                 "A note in the ring could not be read.",
             ));
         };
+        self.facts.is_on_nvidia |= matches!(&note, Note::Device(device) if device.vendor == "nvidia");
         match note {
             Note::Version { library, version } => drop(self.facts.versions.insert(library, version)),
             // Those that follow the first are usually its effects.
