@@ -284,7 +284,9 @@ def test_diff_of_jobs_ranks_and_steps(site):
         "new": ("went", -2e5),
         "old": ("went", -2e5),
     }
-    assert "No kernel" in site.gputrace("diff", "--store", site.store, "monday", "monday").stdout
+    assert (
+        "Nothing that was compared changed" in site.gputrace("diff", "--store", site.store, "monday", "monday").stdout
+    )
     for side, cause in [
         ("rank=9", "has no rank 9; it has ranks 0-3"),
         ("node=1", "expected job=J"),

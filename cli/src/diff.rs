@@ -105,6 +105,11 @@ fn text(diff: &Diff) -> Vec<String> {
             if after_ns >= before_ns { "+" } else { "" }
         ));
     }
+    lines.extend(match (diff.before.untimed, diff.after.untimed) {
+        (false, false) => None,
+        (true, true) => Some("Kernels were timed on neither side.".into()),
+        _ => Some("Kernels were timed on one side only, so they, copies and calls are not compared.".into()),
+    });
     for kind in ["slower", "appeared", "went", "faster"] {
         let changes: Vec<_> = diff.changes.iter().filter(|change| change.change == kind).collect();
         if !changes.is_empty() {
@@ -121,10 +126,7 @@ fn text(diff: &Diff) -> Vec<String> {
             );
         }
     }
-    lines.extend(
-        diff.changes
-            .is_empty()
-            .then(|| "No kernel, copy, call, range or collective changed by more than 5%.".into()),
-    );
+    lines
+        .extend(diff.changes.is_empty().then(|| "Nothing that was compared changed by more than 5%.".into()));
     lines
 }

@@ -1,5 +1,7 @@
 //! What got slower, what appeared and what went, between two jobs, two ranks or two runs of steps.
 
+mod coverage;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
@@ -9,6 +11,7 @@ use gputrace_schema::{
 use gputrace_store::{Scan, Store};
 use serde::Serialize;
 
+use self::coverage::{OF_THE_PROFILER, Stretch};
 use crate::load::{Names, Selection, Source, for_each_row};
 use crate::stats::median;
 use crate::{Error, Result, words};
@@ -43,6 +46,8 @@ pub struct Described {
     pub steps: Option<[i64; 2]>,
     /// The median.
     pub step_ns: Option<i64>,
+    /// It has a device, and no kernel was timed in these steps.
+    pub untimed: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -66,6 +71,9 @@ struct Reader<'a> {
     side: &'a Side,
     /// By rank and step: those that are compared.
     steps: HashSet<(usize, i64)>,
+    from_summaries: bool,
+    /// Of those steps, if not all had their kernels timed.
+    timed: Option<BTreeSet<Stretch>>,
     described: Described,
 }
 
@@ -110,14 +118,22 @@ impl<'a> Reader<'a> {
         let numbers = || steps.iter().map(|&(_, step)| step);
         let (range, step_ns) =
             (numbers().min().zip(numbers().max()).map(Into::into), median(times).map(|ns| ns as i64));
-        let described = Described { job, attempt, rank: side.rank, processes, steps: range, step_ns };
-        Ok(Self { source, side, steps, described })
+        let from_summaries = coverage::lacks_detail(&source).await?;
+        let timed = coverage::timed(&source, &steps, from_summaries).await?;
+        let untimed = timed.as_ref().is_some_and(BTreeSet::is_empty);
+        let described =
+            Described { job, attempt, rank: side.rank, processes, steps: range, step_ns, untimed };
+        Ok(Self { source, side, steps, from_summaries, timed: timed.filter(|_| !untimed), described })
     }
 
     async fn totals(&self, per_step: bool) -> Result<Totals> {
         let (source, mut names, mut sums) =
             (&self.source, Names::default(), HashMap::<_, (f64, f64)>::default());
         let bounds = self.side.selection.steps.clone().map(|steps| ("step", steps));
+        let only_in =
+            |kind: &str| self.timed.as_ref().filter(|_| per_step && OF_THE_PROFILER.contains(&kind));
+        let counts =
+            |kind: &str, stretch: Stretch| only_in(kind).is_none_or(|timed| timed.contains(&stretch));
         macro_rules! add_table {
             ($table:ident, $type:ident, $kind:literal, $name:ident) => {
                 let columns = ["duration_ns", stringify!($name), "step", "flags"];
@@ -126,7 +142,9 @@ impl<'a> Reader<'a> {
                     ..source.scan(Table::$table, &columns)
                 };
                 for_each_row!(source, scan, names.begin_batch(), |index, row: $type| {
-                    let is_in_steps = row.step.is_some_and(|step| self.steps.contains(&(index, step)));
+                    let is_in_steps = row.step.is_some_and(|step| {
+                        self.steps.contains(&(index, step)) && counts($kind, (index, step, step))
+                    });
                     if is_in_steps || (!per_step && bounds.is_none() && self.side.wants(source, index)) {
                         let sum = sums.entry(($kind, names.in_batch(row.$name))).or_default();
                         let duration_ns = row.duration_ns.filter(|_| row.flags & flags::NO_USABLE_TIME == 0);
@@ -135,14 +153,15 @@ impl<'a> Reader<'a> {
                 })?;
             };
         }
-        add_table!(Kernels, KernelRow, "kernel", name);
-        add_table!(Copies, CopyRow, "copy", kind);
-        add_table!(Calls, CallRow, "call", name);
-        add_table!(Ranges, RangeRow, "range", name);
-        add_table!(Collectives, CollectiveRow, "collective", op);
+        if !self.from_summaries {
+            add_table!(Kernels, KernelRow, "kernel", name);
+            add_table!(Copies, CopyRow, "copy", kind);
+            add_table!(Calls, CallRow, "call", name);
+            add_table!(Ranges, RangeRow, "range", name);
+            add_table!(Collectives, CollectiveRow, "collective", op);
+        }
         let mut units = if per_step { self.steps.len() } else { self.described.processes };
-        if sums.is_empty() || source.listing.expired(source.attempt).detail_ns.is_some() {
-            sums.clear();
+        if sums.is_empty() {
             let mut windows = BTreeSet::new();
             let columns = ["kind", "name", "first_step", "last_step", "count", "total_ns"];
             for_each_row!(
@@ -150,32 +169,28 @@ impl<'a> Reader<'a> {
                 source.scan(Table::Summaries, &columns),
                 names.begin_batch(),
                 |index, row: SummaryRow| {
-                    let steps = row.first_step.zip(row.last_step).filter(|&(first, last)| {
-                        [first, last].iter().all(|&step| self.steps.contains(&(index, step)))
-                    });
-                    if row.kind != "device"
-                        && (steps.is_some()
+                    let window = coverage::of_window(&self.steps, index, &row);
+                    let kind = ["kernel", "copy", "call", "collective", "device"]
+                        .into_iter()
+                        .find(|&kind| kind == row.kind)
+                        .unwrap_or("range");
+                    windows.extend(window);
+                    if kind != "device"
+                        && (window.is_some_and(|window| counts(kind, window))
                             || (!per_step && bounds.is_none() && self.side.wants(source, index)))
                     {
-                        windows.extend(steps.map(|steps| (index, steps)));
-                        let kind = ["kernel", "copy", "call", "collective"]
-                            .into_iter()
-                            .find(|&kind| kind == row.kind)
-                            .unwrap_or("range");
                         let sum = sums.entry((kind, names.in_batch(row.name))).or_default();
                         *sum =
                             (sum.0 + row.count.unwrap_or(0) as f64, sum.1 + row.total_ns.unwrap_or(0) as f64);
                     }
                 }
             )?;
-            units = if per_step {
-                windows.iter().map(|(_, (first, last))| first.abs_diff(*last) as usize + 1).sum()
-            } else {
-                units
-            };
+            units = if per_step { coverage::count_steps(&windows) } else { units };
         }
         let (texts, mut totals) = (names.into_texts(), Totals::new());
+        let timed_units = self.timed.as_ref().map(coverage::count_steps);
         for ((kind, name), (count, total_ns)) in sums {
+            let units = only_in(kind).and(timed_units).unwrap_or(units);
             let name = &texts[name as usize];
             let total = totals
                 .entry((kind, if kind == "range" { without_counters(name) } else { name.to_string() }))
@@ -199,7 +214,12 @@ pub async fn diff(store: &Store, before: &Side, after: &Side) -> Result<Diff> {
 async fn read_and_compare(store: &Store, before: &Side, after: &Side) -> Result<Diff> {
     let (before, after) = (Reader::open(store, before).await?, Reader::open(store, after).await?);
     let per_step = !before.steps.is_empty() && !after.steps.is_empty();
-    let (old, new) = (before.totals(per_step).await?, after.totals(per_step).await?);
+    let (mut old, mut new) = (before.totals(per_step).await?, after.totals(per_step).await?);
+    if before.described.untimed != after.described.untimed {
+        [&mut old, &mut new]
+            .into_iter()
+            .for_each(|side| side.retain(|key, _| !OF_THE_PROFILER.contains(&key.0)));
+    }
     let largest_ns = old.values().chain(new.values()).map(|total| total.1).fold(0.0, f64::max);
     let compare = |key: &(&'static str, String)| {
         let [(before_count, before_ns), (after_count, after_ns)] =
