@@ -7,9 +7,9 @@ import random
 import re
 from collections import defaultdict
 
-import pyarrow
 import pytest
 from harness import ROOT, faults
+from traces import forget_kernels
 
 pytestmark = pytest.mark.shared
 
@@ -206,15 +206,6 @@ def test_a_worker_that_is_slowed_in_a_real_trace_is_named(site, name, worker, fa
     stretch(traces, worker, factor)
     site.load(write_traces(site.folder / "stretched", traces))
     assert faults(site.report()).get("straggler") == [*EXPECTED[name]["found"].get("straggler", []), worker]
-
-
-def forget_kernels(store):
-    """Leaves what an agent without CUPTI records."""
-    for path in store.glob("_gputrace/commits/*/*.json"):
-        compression = None if path.read_bytes().startswith(b"{") else "zstd"
-        commit = json.loads(pyarrow.input_stream(path, compression=compression).read())
-        commit["files"] = [file for file in commit["files"] if file["table"] not in ("kernels", "copies", "summaries")]
-        path.write_text(json.dumps(commit))
 
 
 @pytest.mark.parametrize(

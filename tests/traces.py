@@ -3,6 +3,8 @@
 import json
 import sqlite3
 
+import pyarrow
+
 EPOCH_US = 1_750_000_000_000_000
 
 
@@ -64,6 +66,15 @@ def data_parallel(folder, compute_us, ranks=4, steps=20, skew_us=lambda rank: 0,
     for rank, own in enumerate(events):
         save(folder / f"{rank}.json", trace(own, rank, ranks, host_name=f"gpu{rank:02}"))
     return folder
+
+
+def forget_kernels(store):
+    """Leaves what an agent without CUPTI records."""
+    for path in store.glob("_gputrace/commits/*/*.json"):
+        compression = None if path.read_bytes().startswith(b"{") else "zstd"
+        commit = json.loads(pyarrow.input_stream(path, compression=compression).read())
+        commit["files"] = [file for file in commit["files"] if file["table"] not in ("kernels", "copies", "summaries")]
+        path.write_text(json.dumps(commit))
 
 
 def dump(groups, *entries):

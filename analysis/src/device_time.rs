@@ -65,22 +65,24 @@ impl DeviceTime {
 
     /// Summaries tell only which windows had work, so the span is theirs.
     fn of_windows(rank: &Rank, device: i32) -> Self {
-        let windows =
-            || rank.windows.iter().filter_map(|window| Some((window, window.covered_ns.get(&device)?)));
-        let span = windows().next().zip(windows().next_back()).map(|((first, _), (last, _))| {
-            let is_between = |one: &&Window| (first.start_ns..last.start_ns).contains(&one.start_ns);
-            let is_untimed = |one: &&Window| one.covered_ns.is_empty() && one.collective_ns > 0;
-            let untimed = rank.windows.iter().filter(is_between).filter(is_untimed);
-            last.start_ns + last.duration_ns
-                - first.start_ns
-                - untimed.map(|one| one.duration_ns).sum::<i64>()
-        });
-        span.map_or_else(Self::default, |span_ns| {
-            Self::from_covered(
-                span_ns,
-                std::array::from_fn(|at| windows().map(|(_, covered)| covered[at]).sum()),
-            )
-        })
+        let all = &rank.windows;
+        let is_untimed = |one: &Window| one.covered_ns.is_empty() && one.collective_ns > 0;
+        let has_work = |one: &Window| one.covered_ns.contains_key(&device);
+        let (Some(first), Some(last)) = (all.iter().position(has_work), all.iter().rposition(has_work))
+        else {
+            return Self::default();
+        };
+        // Timing began or ended somewhere inside a window beside an untimed one.
+        let is_whole = |&at: &usize| !all[at.saturating_sub(1)..all.len().min(at + 2)].iter().any(is_untimed);
+        let left_out_ns: i64 = (first..=last).filter(|at| !is_whole(at)).map(|at| all[at].duration_ns).sum();
+        let covered = || (first..=last).filter(is_whole).filter_map(|at| all[at].covered_ns.get(&device));
+        let span_ns = all[last].start_ns + all[last].duration_ns - all[first].start_ns - left_out_ns;
+        match covered().next() {
+            Some(_) => {
+                Self::from_covered(span_ns, std::array::from_fn(|at| covered().map(|one| one[at]).sum()))
+            }
+            None => Self::default(),
+        }
     }
 
     /// The whole rank's, and each device's if it has several.

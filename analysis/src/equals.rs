@@ -169,7 +169,8 @@ impl Equals {
                 }
                 None => depth as u64,
             };
-            let model = rank.devices_in_use().next().and_then(|(_, device)| device.name.as_deref());
+            let device = rank.devices_in_use().map(|(_, device)| device).chain(rank.devices.values()).next();
+            let model = device.and_then(|device| device.name.as_deref());
             classes.entry((stage, model)).or_default().push(index);
         }
         let (mut classes, mut class_of) = (Vec::from_iter(classes.into_values()), vec![0; job.ranks.len()]);

@@ -1,6 +1,6 @@
 //! One attempt of a job, as the analyses see it. Times are on each rank's own clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use gputrace_schema::JobName;
@@ -121,6 +121,8 @@ pub struct Rank {
     pub captured: Option<std::ops::RangeInclusive<i64>>,
     /// By time.
     pub readings: Vec<Reading>,
+    /// Devices that it is known to use, though their work was not timed or not read.
+    pub other_use: BTreeSet<i32>,
     pub device_code: DeviceCode,
     /// Its main thread's, since its last progress. The first is Python's, where it has one.
     pub stack: Option<i64>,
@@ -143,6 +145,7 @@ pub struct Reading {
     pub value: i64,
     pub name: Name,
     pub link: Option<Name>,
+    pub device: Option<i32>,
 }
 
 #[derive(Default)]
@@ -384,14 +387,17 @@ impl Rank {
             .map(|ns| ns as i64)
     }
 
-    /// All that it knows of, if none has been seen to work.
+    /// A rank often sees all of its node's, and is to bring suspicion only on those that it uses.
     pub fn devices_in_use(&self) -> impl Iterator<Item = (i32, &Device)> {
         let summarised = self.windows.iter().flat_map(|window| window.covered_ns.keys().copied());
-        let used: std::collections::BTreeSet<_> =
+        let mut used: BTreeSet<_> =
             self.work.iter().rev().take(4096).map(|work| work.device.into()).chain(summarised).collect();
+        if used.is_empty() {
+            used.extend(self.heaps.iter().filter_map(|heap| heap.key.device).chain(self.other_use.clone()));
+        }
         self.devices
             .iter()
-            .filter(move |(index, _)| used.is_empty() || used.contains(index))
+            .filter(move |(index, _)| self.devices.len() == 1 || used.contains(index))
             .map(|(&index, device)| (index, device))
     }
 }

@@ -21,16 +21,22 @@ pub struct Period {
     pub expected: f32,
     /// In an operation, with no compute beside it.
     pub waiting: f32,
-    /// The parts of `idle` spent on these, by `Doing`.
+    /// The parts of `idle` spent on these, by `Doing`. If `is_untimed`, all of their time.
     pub causes: [f32; Doing::CAUSES],
     pub operations: u32,
     /// Sends and receives aside.
     pub longest_collective: f32,
     /// The rank works on a device whose kernels were not timed, so `idle` and `waiting` both hide compute.
     pub is_untimed: bool,
+    /// Timing may have begun or ended inside it.
+    pub is_edge: bool,
 }
 
 impl Period {
+    pub fn is_timed(&self) -> bool {
+        !self.is_untimed && !self.is_edge
+    }
+
     pub fn spent(&self, doing: Doing) -> f32 {
         self.causes[doing as usize]
     }
@@ -125,6 +131,17 @@ pub fn bounds(rank: &Rank) -> Vec<(i32, i64, i64)> {
     bounds
 }
 
+/// With `is_open`, timing that has stopped before may have just stopped again.
+fn mark_edges(mut periods: Vec<Period>, is_open: bool) -> Vec<Period> {
+    let after_last = is_open && periods.iter().any(|period| period.is_untimed);
+    for at in 0..periods.len() {
+        let before = at > 0 && periods[at - 1].is_untimed;
+        let after = periods.get(at + 1).map_or(after_last, |next| next.is_untimed);
+        periods[at].is_edge = !periods[at].is_untimed && (before || after);
+    }
+    periods
+}
+
 /// The sum of a period's operations, whatever ran beside them.
 #[derive(Default)]
 pub struct ByGroup {
@@ -160,19 +177,24 @@ impl Periods {
                     .filter(|one| one.span().is_some());
                 let collectives = timed.clone().filter(|one| !one.is_pairwise());
                 let period = timeline.between(from_ns, to_ns);
+                let is_untimed =
+                    works_on_a_device && period.compute == 0.0 && work_before(from_ns) == work_before(to_ns);
+                // Less the waits, the same range would count only on the rank that does not wait.
+                let cause = |at: usize| if is_untimed { &rank.doing[at] } else { &causes[at] };
                 Period {
                     step,
-                    causes: causes.each_ref().map(|cover| cover.between(from_ns, to_ns) as f32),
+                    causes: std::array::from_fn(|at| cause(at).between(from_ns, to_ns) as f32),
                     operations: timed.count() as u32,
                     longest_collective: collectives.filter_map(|one| one.duration_ns.get()).max().unwrap_or(0)
                         as f32,
-                    is_untimed: works_on_a_device
-                        && period.compute == 0.0
-                        && work_before(from_ns) == work_before(to_ns),
+                    is_untimed,
                     ..period
                 }
             };
-            bounds(rank).into_iter().filter(|_| rank.end != End::Dump).map(period).collect()
+            mark_edges(
+                bounds(rank).into_iter().filter(|_| rank.end != End::Dump).map(period).collect(),
+                false,
+            )
         };
         Self { ranks: job.ranks.par_iter().map(of_rank).collect(), from_summaries: false }
     }
@@ -233,8 +255,9 @@ impl Periods {
     /// Every step that any of these ranks has, and for each rank its period or nothing. Timed and untimed
     /// periods are never compared.
     pub fn table(&self, ranks: &[usize], untimed: bool) -> (Vec<i32>, Vec<Vec<Option<&Period>>>) {
-        let of_rank =
-            |rank: usize| self.ranks[rank].iter().filter(move |period| period.is_untimed == untimed);
+        let of_rank = |rank: usize| {
+            self.ranks[rank].iter().filter(move |period| period.is_untimed == untimed && !period.is_edge)
+        };
         let steps: foldhash::HashSet<_> =
             ranks.iter().flat_map(|&rank| of_rank(rank)).map(|period| period.step).collect();
         let mut steps = Vec::from_iter(steps);
@@ -285,8 +308,11 @@ fn average_steps(job: &Job, rank: &Rank) -> BTreeMap<i32, Period> {
             operations: 0,
             longest_collective: windows.iter().map(|window| window.longest_collective_ns).max()? as f32,
             is_untimed: works_on_a_device && covered(3) == 0.0,
+            is_edge: false,
         };
         Some((last as i32, period))
     };
-    rank.windows.split_inclusive(|window| window.steps.is_some()).filter_map(average).collect()
+    let (lasts, periods): (Vec<_>, _) =
+        rank.windows.split_inclusive(|window| window.steps.is_some()).filter_map(average).unzip();
+    lasts.into_iter().zip(mark_edges(periods, true)).collect()
 }

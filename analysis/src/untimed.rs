@@ -19,8 +19,11 @@ pub struct Untimed {
 /// What would time them, to follow "with".
 pub(crate) fn remedy(job: &Job) -> String {
     let is_asked_for = |rank: &Rank| rank.devices.values().all(|device| device.is_nvidia);
+    if job.gaps.iter().any(|gap| gap.source == "cupti" && gap.reason == "unavailable") {
+        return "a CUPTI that works (`gaps` says why this one did not)".into();
+    }
     match (job.ranks.iter().all(is_asked_for), job.is_running()) {
-        (true, true) => format!("`gputrace capture --job {} --record +kernels`", job.name),
+        (true, true) => format!("`gputrace capture --job {} --record +kernels` for a minute", job.name),
         (true, false) => "GPUTRACE_RECORD=+kernels".into(),
         (false, _) => "the vendor's profiler, which `gputrace doctor` looks for".into(),
     }

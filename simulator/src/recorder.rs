@@ -13,6 +13,7 @@ use crate::program::{Call, Group};
 use crate::scenario::Scenario;
 
 const EPOCH_NS: i64 = 1_800_000_000_000_000_000;
+const ENQUEUEING_NS: i64 = 5_000_000;
 
 pub struct Begun {
     pub call: Call,
@@ -30,6 +31,8 @@ pub struct Recorder {
     rng: Rng,
     rows: Rows,
     step: (i64, i64),
+    /// When the host left its last step.
+    host_ns: i64,
     alive_ns: i64,
     window: Window,
     device_time: DeviceTime,
@@ -51,6 +54,7 @@ impl Recorder {
             rng,
             rows: Rows::default(),
             step: (0, zero_ns),
+            host_ns: zero_ns,
             alive_ns: zero_ns,
             window: Window::starting_at(zero_ns),
             device_time: DeviceTime::default(),
@@ -180,9 +184,12 @@ impl Recorder {
 
     pub fn end_step(&mut self, time_ns: f64) {
         let ((step, start_ns), end_ns) = (self.step, self.at(time_ns));
+        let every = self.scenario.syncs_every;
+        let start_ns = if step % every == 0 { start_ns } else { self.host_ns };
+        self.host_ns = if (step + 1) % every == 0 { end_ns } else { start_ns + ENQUEUEING_NS };
         self.rows.push(&StepRow {
             start_ns,
-            duration_ns: end_ns - start_ns,
+            duration_ns: self.host_ns - start_ns,
             source: "optimizer",
             step,
             ..StepRow::default()

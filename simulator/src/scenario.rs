@@ -46,6 +46,8 @@ pub struct Scenario {
     /// Kernels are timed in these steps.
     pub timed_steps: Range<usize>,
     pub summaries_only: bool,
+    /// The host waits for its device once in so many steps, and races through the others.
+    pub syncs_every: i64,
     pub fault: Fault,
     pub victim: usize,
     pub from_step: usize,
@@ -91,6 +93,7 @@ impl Scenario {
             has_numbers: rng.u8(..4) > 0,
             timed_steps: 0..usize::MAX,
             summaries_only: false,
+            syncs_every: 1,
             fault: Fault::None,
             victim: rng.usize(..tensor * data * pipeline),
             from_step: 0,

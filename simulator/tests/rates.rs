@@ -72,8 +72,7 @@ fn without_kernels_summaries_tell_a_pipelines_stages_apart() {
 
 #[test]
 fn a_few_timed_steps_settle_why_a_rank_is_late() {
-    let shape = Scenario { tensor: 1, data: 8, pipeline: 1, micro_batches: 2, ..Scenario::healthy(1) };
-    let quiet = Scenario { buckets: 24, steps: 60, noise: 0.005, spread: 0.0, loss: 0.0, victim: 5, ..shape };
+    let quiet = Scenario { buckets: 24, ..data_parallel() };
     let report = |factor, timed_steps| {
         trial(Scenario { fault: Fault::SlowDevice(factor), timed_steps, ..quiet.clone() }).unwrap().report
     };
@@ -96,4 +95,37 @@ fn a_few_timed_steps_settle_why_a_rank_is_late() {
         assert_eq!(found, [("compute", &[5][..])], "{}", settled.verdict);
         assert!((settled.untimed.unwrap().share - 50.0 / 60.0).abs() < 0.04);
     }
+}
+
+fn data_parallel() -> Scenario {
+    let shape = Scenario { tensor: 1, data: 8, pipeline: 1, micro_batches: 2, ..Scenario::healthy(1) };
+    Scenario { steps: 60, noise: 0.005, spread: 0.0, loss: 0.0, victim: 5, timed_steps: 0..0, ..shape }
+}
+
+#[test]
+fn a_host_that_runs_ahead_of_its_untimed_device_changes_no_answer() {
+    let [in_step, ahead] = [1, 10].map(|syncs_every| {
+        let trial =
+            trial(Scenario { fault: Fault::SlowDevice(1.5), syncs_every, ..data_parallel() }).unwrap();
+        assert!(trial.is_right(), "{}", trial.report.verdict);
+        trial.report.findings[0].lost_ns.unwrap()
+    });
+    assert!((ahead - in_step).abs() < in_step / 20, "{ahead} {in_step}");
+}
+
+#[test]
+fn a_few_timed_steps_do_not_acquit_a_rank_that_is_seldom_slow() {
+    let trial = trial(Scenario { fault: Fault::Gc(1.5), timed_steps: 50..58, ..data_parallel() }).unwrap();
+    assert!(trial.is_right(), "{}", trial.report.verdict);
+}
+
+#[test]
+fn windows_that_are_timed_in_part_show_no_idle_time() {
+    let idle_share = |timed_steps| {
+        let scenario = Scenario { summaries_only: true, steps: 120, timed_steps, ..data_parallel() };
+        let time = trial(scenario).unwrap().report.ranks.swap_remove(0).device_time;
+        time.idle_ns.unwrap() as f64 / time.span_ns.unwrap() as f64
+    };
+    let (always, briefly) = (idle_share(0..120), idle_share(22..66));
+    assert!((always - briefly).abs() < 0.05, "{always} {briefly}");
 }

@@ -58,7 +58,7 @@ fn uneven_compute(
     innocent: &[bool],
 ) -> Option<Uneven> {
     let compute = |rank: usize| {
-        let timed = periods.ranks[rank].iter().filter(|period| !period.is_untimed);
+        let timed = periods.ranks[rank].iter().filter(|period| period.is_timed());
         mean(timed.map(|period| period.compute.into())).filter(|&ns| innocent[rank] && ns > 0.0)
     };
     let loads: Vec<_> = (0..innocent.len()).filter_map(|rank| Some((rank, compute(rank)?))).collect();

@@ -117,14 +117,18 @@ fn late_ranks(job: &Job, comparison: &Comparison<'_>) -> (Vec<Suspect>, Vec<Susp
     (sure, unsure)
 }
 
-/// Whether kernels were timed while it was slow, or right after. Then those steps have the last word.
+/// Whether kernels were timed while it was slow, or right after. Then those steps have the last word,
+/// unless they may have missed its slow moments or have nothing to add.
 fn was_then_timed(study: &Study<'_>, suspect: &Suspect) -> bool {
+    if suspect.is_intermittent || suspect.cause != UNKNOWN_CAUSE {
+        return false;
+    }
     [&study.periods, &study.summarised].iter().any(|periods| {
         let own = &periods.ranks[suspect.rank];
         let [from, to] = [suspect.steps.start(), suspect.steps.end()]
             .map(|&step| own.partition_point(|period| period.step <= step));
-        let near = own[from..].iter().take(to - from + TIMED_STEPS + 2);
-        near.filter(|period| !period.is_untimed).count() >= TIMED_STEPS
+        let near = own[from..].iter().take(to - from + 2 * TIMED_STEPS);
+        near.filter(|period| period.is_timed()).count() >= TIMED_STEPS
     })
 }
 

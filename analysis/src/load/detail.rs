@@ -52,6 +52,11 @@ fn add_work(
     class: Class,
 ) {
     rank.work.push(Work { start_ns, end_ns, shape, device: device.unwrap_or(0) as i16, class });
+    drain_until(rank, step, end_ns);
+}
+
+/// A host that runs ahead has left the step long before its device has.
+pub(super) fn drain_until(rank: &mut Rank, step: Option<i64>, end_ns: i64) {
     if let Some(index) = step_number(step).get().and_then(|number| rank.step_index(number)) {
         rank.steps[index].drained_ns = rank.steps[index].drained_ns.max(end_ns);
     }

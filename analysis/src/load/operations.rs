@@ -3,7 +3,7 @@
 use gputrace_schema::{CollectiveRow, Table, classify, flags};
 
 use super::comms::Comms;
-use super::detail::{scan_of, step_number};
+use super::detail::{drain_until, scan_of, step_number};
 use super::members::attributes;
 use super::{Names, Part, Source, for_each_row, usable_span};
 use crate::Result;
@@ -68,7 +68,9 @@ pub(super) async fn load(
             if !is_open && !parts[index].has_event(row.step, span.unwrap_or((start_ns, start_ns))) {
                 continue;
             }
-            if !on_device {
+            if on_device {
+                span.inspect(|&(_, end_ns)| drain_until(rank, row.step, end_ns));
+            } else {
                 span.inspect(|&span| rank.doing[Doing::Collective as usize].add(span));
                 if !row.backend.is_none_or(classify::waits_on_the_host) {
                     continue;

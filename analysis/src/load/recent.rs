@@ -78,7 +78,7 @@ pub async fn load(mut source: Source<'_>, heard_ns: Option<i64>, purpose: Purpos
     if purpose == Purpose::Stops {
         tail.reach(Table::Samples, still_ns, 2_000_000, usize::MAX);
         stacks::load_samples(&tail.source, &mut tail.job).await?;
-        tail.forget_unused_devices(still_ns).await?;
+        tail.find_used_devices(still_ns).await?;
         tail.reach(Table::Snapshots, still_ns + MARGIN_NS, 1_000_000, snapshots);
         tail.reach(Table::Metrics, still_ns + 60 * SECOND_NS, 1_000_000, readings);
     } else {
@@ -182,20 +182,15 @@ impl Tail<'_> {
         Ok(())
     }
 
-    /// A rank that sees its node's eight devices is to bring suspicion only on the one that it uses.
-    async fn forget_unused_devices(&mut self, still_ns: i64) -> Result<()> {
+    async fn find_used_devices(&mut self, still_ns: i64) -> Result<()> {
         if self.job.ranks.iter().all(|rank| rank.devices.len() <= 1) {
             return Ok(());
         }
         self.reach(Table::Summaries, still_ns, 3_000_000, usize::MAX);
-        let (source, mut used) = (&self.source, vec![Vec::new(); self.job.ranks.len()]);
+        let (source, ranks) = (&self.source, &mut self.job.ranks);
         for_each_row!(source, source.scan(Table::Summaries, &["device"]), |index, row: SummaryRow| {
-            let new = row.device.filter(|device| !used[index].contains(device));
-            used[index].extend(new)
+            ranks[index].other_use.extend(row.device)
         })?;
-        for (rank, used) in self.job.ranks.iter_mut().zip(used).filter(|(rank, _)| rank.devices.len() > 1) {
-            rank.devices.retain(|device, _| used.contains(device));
-        }
         Ok(())
     }
 }
