@@ -1,9 +1,9 @@
 //! The constructor. It runs in every shell and launcher, so it does little: with no collector it does
 //! nothing, and with one it starts no thread and opens no file.
 
-use std::ffi::{CStr, CString, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{CStr, CString, OsString, c_char, c_int};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 use gputrace_recorder::{Config, Source};
 
@@ -89,24 +89,30 @@ pub fn variable(wanted: &[u8]) -> Option<Vec<u8>> {
     found
 }
 
-/// A sentence, if a vendor's variable names something else than a copy of this library.
+fn path_in(name: &CStr) -> Option<PathBuf> {
+    variable(name.to_bytes()).map(|value| OsString::from_vec(value).into())
+}
+
+/// A sentence, unless the variable's value is a copy of this library.
+fn left_in_place(name: &CStr, value: &Path, own: &Path) -> Option<String> {
+    (value.file_name() != own.file_name())
+        .then(|| format!("{} names another tool, {value:?}, which is left in place.", name.to_string_lossy()))
+}
+
 pub fn other_tool(name: &CStr) -> Option<String> {
-    let (value, own) = (variable(name.to_bytes())?, loader::file_of(start_address())?);
-    let other = Path::new(std::ffi::OsStr::from_bytes(&value));
-    (other.file_name() != own.file_name())
-        .then(|| format!("{} names another tool, {other:?}, which is left in place.", name.to_string_lossy()))
+    left_in_place(name, &path_in(name)?, &loader::file_of(start_address())?)
 }
 
 /// Points a vendor's variable at this library, unless another tool has it.
 fn inject(name: &CStr) -> Result<(), String> {
     let own = loader::file_of(start_address()).ok_or("The library cannot find its own path.")?;
     let own = std::path::absolute(&own).unwrap_or(own);
-    if let Some(why) = other_tool(name) {
-        return Err(why);
-    }
-    // A parent's copy of this library is replaced: it would be loaded beside this one, and both would record.
-    if variable(name.to_bytes()).is_some_and(|value| value == own.as_os_str().as_bytes()) {
-        return Ok(());
+    if let Some(value) = path_in(name) {
+        if value == own {
+            return Ok(());
+        }
+        // A parent's copy of this library is replaced: it would be loaded beside this one, and both would record.
+        left_in_place(name, &value, &own).map_or(Ok(()), Err)?;
     }
     let own = CString::new(own.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
     type Setenv = unsafe extern "C" fn(*const c_char, *const c_char, c_int) -> c_int;
