@@ -10,10 +10,12 @@ from traces import data_parallel, event, forget_kernels
 from watching import serve
 
 
-def timed_in(steps):
+def timed_in(steps, with_collectives=False):
+    """Other steps lose their compute kernel, and on request their all-reduce too."""
+
     def change(rank, step, events):
         if step not in steps:
-            del events[-2]
+            del events[-2 : None if with_collectives else -1]
 
     return change
 
@@ -36,15 +38,9 @@ def test_a_few_timed_steps_do_not_hide_the_inferred_rest(site):
 
 
 def test_diff_takes_kernels_from_the_steps_that_timed_them(site):
-    def launch_all(steps):
-        def change(rank, step, events):
-            if step not in steps:
-                del events[-2:]
-
-        return change
-
     for job, compute_us, steps, timed in [("short", 9000, 10, range(2, 8)), ("long", 12_000, 40, range(20, 25))]:
-        site.load(data_parallel(site.folder / job, lambda *_, us=compute_us: us, steps=steps, change=launch_all(timed)))
+        change = timed_in(timed, with_collectives=True)
+        site.load(data_parallel(site.folder / job, lambda *_, us=compute_us: us, steps=steps, change=change))
 
     def kernels(*sides):
         found = json.loads(site.gputrace("diff", site.store, *sides, "--json").stdout)

@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::cover::Cover;
 use crate::job::{Class, Doing, Job, Rank, Window, Work};
 use crate::stats::ratio;
+use crate::untimed::is_at_or_beside;
 
 const TOP_KERNELS: usize = 20;
 
@@ -72,8 +73,7 @@ impl DeviceTime {
         else {
             return Self::default();
         };
-        // Timing began or ended somewhere inside a window beside an untimed one.
-        let is_whole = |&at: &usize| !all[at.saturating_sub(1)..all.len().min(at + 2)].iter().any(is_untimed);
+        let is_whole = |&at: &usize| !is_at_or_beside(all, at, is_untimed);
         let left_out_ns: i64 = (first..=last).filter(|at| !is_whole(at)).map(|at| all[at].duration_ns).sum();
         let covered = || (first..=last).filter(is_whole).filter_map(|at| all[at].covered_ns.get(&device));
         let span_ns = all[last].start_ns + all[last].duration_ns - all[first].start_ns - left_out_ns;

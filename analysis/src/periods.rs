@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use crate::cover::Cover;
 use crate::job::{Class, Doing, End, Job, Rank, Step, Window};
+use crate::untimed::is_at_or_beside;
 
 /// From the start of one step to that of the next. Times are nanoseconds.
 #[derive(Clone, Copy, Default)]
@@ -133,11 +134,12 @@ pub fn bounds(rank: &Rank) -> Vec<(i32, i64, i64)> {
 
 /// With `is_open`, timing that has stopped before may have just stopped again.
 fn mark_edges(mut periods: Vec<Period>, is_open: bool) -> Vec<Period> {
-    let after_last = is_open && periods.iter().any(|period| period.is_untimed);
+    let is_untimed = |period: &Period| period.is_untimed;
+    let may_have_stopped = is_open && periods.iter().any(is_untimed);
     for at in 0..periods.len() {
-        let before = at > 0 && periods[at - 1].is_untimed;
-        let after = periods.get(at + 1).map_or(after_last, |next| next.is_untimed);
-        periods[at].is_edge = !periods[at].is_untimed && (before || after);
+        let is_near =
+            is_at_or_beside(&periods, at, is_untimed) || (may_have_stopped && at + 1 == periods.len());
+        periods[at].is_edge = is_near && !periods[at].is_untimed;
     }
     periods
 }

@@ -29,6 +29,11 @@ pub(crate) fn remedy(job: &Job) -> String {
     }
 }
 
+/// Whether the stretch at `at` is untimed or beside one that is. Timing began or ended somewhere inside the latter.
+pub(crate) fn is_at_or_beside<T>(stretches: &[T], at: usize, is_untimed: impl Fn(&T) -> bool) -> bool {
+    stretches[at.saturating_sub(1)..stretches.len().min(at + 2)].iter().any(is_untimed)
+}
+
 /// A step with no launch and no operation may really have had no kernel.
 pub(crate) fn stretches(rank: &Rank, periods: &[Period]) -> Cover {
     let span = |period: &Period| (period.start_ns, period.start_ns + period.length as i64);

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use foldhash::HashSet;
 use gputrace_schema::{CaptureRow, KernelRow, SummaryRow, Table};
+use gputrace_store::Scan;
 
 use crate::Result;
 use crate::load::{Source, for_each_row};
+use crate::untimed::is_at_or_beside;
 
 /// What CUPTI gives, or adds to.
 pub const OF_THE_PROFILER: [&str; 3] = ["kernel", "copy", "call"];
@@ -38,9 +40,12 @@ pub async fn timed(
     steps: &HashSet<(usize, i64)>,
     from_summaries: bool,
 ) -> Result<Option<BTreeSet<Stretch>>> {
-    if source.rows(Table::Devices) == 0 {
+    let numbers = || steps.iter().map(|&(_, step)| step);
+    let Some((first, last)) =
+        numbers().min().zip(numbers().max()).filter(|_| source.rows(Table::Devices) > 0)
+    else {
         return Ok(None);
-    }
+    };
     let (mut all, mut timed) = (HashSet::default(), HashSet::default());
     if from_summaries {
         let scan = source.scan(Table::Summaries, &["kind", "first_step", "last_step"]);
@@ -51,20 +56,18 @@ pub async fn timed(
         })?;
     } else {
         all.extend(steps.iter().map(|&(index, step)| (index, step, step)));
-        for_each_row!(source, source.scan(Table::Kernels, &["step"]), |index, row: KernelRow| {
+        let scan = Scan { bounds: vec![("step", first..=last)], ..source.scan(Table::Kernels, &["step"]) };
+        for_each_row!(source, scan, |index, row: KernelRow| {
             timed.extend(row.step.map(|step| (index, step, step)).filter(|step| all.contains(step)));
         })?;
     }
     if timed.len() == all.len() {
         return Ok(None);
     }
-    // Timing began or ended somewhere inside those beside an untimed one.
-    let (all, mut whole) =
-        (Vec::from_iter(BTreeSet::from_iter(all)), BTreeSet::from_iter(timed.iter().copied()));
-    for pair in all.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
-        if !pair.iter().all(|one| timed.contains(one)) {
-            pair.iter().for_each(|one| _ = whole.remove(one));
-        }
+    let (all, mut whole) = (Vec::from_iter(BTreeSet::from_iter(all)), BTreeSet::new());
+    for own in all.chunk_by(|one, next| one.0 == next.0) {
+        let is_whole = |&at: &usize| !is_at_or_beside(own, at, |one| !timed.contains(one));
+        whole.extend((0..own.len()).filter(is_whole).map(|at| own[at]));
     }
     Ok(Some(if whole.is_empty() { timed.into_iter().collect() } else { whole }))
 }

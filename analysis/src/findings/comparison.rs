@@ -22,6 +22,7 @@ pub struct Comparison<'a> {
     steps: Vec<i32>,
     pub rows: Vec<Vec<Option<&'a Period>>>,
     pub length: f64,
+    is_untimed: bool,
 }
 
 pub type Values = Vec<Vec<f64>>;
@@ -33,11 +34,15 @@ pub fn combine(one: &Values, other: &Values, join: impl Fn(f64, f64) -> f64) -> 
         .collect()
 }
 
+pub fn over_the_others(values: &Values) -> Values {
+    combine(values, &of_the_others(values), |own, usual| own - usual)
+}
+
 impl<'a> Comparison<'a> {
-    pub fn of(periods: &'a Periods, ranks: &'a [usize], untimed: bool) -> Option<Self> {
-        let (steps, rows) = periods.table(ranks, untimed);
+    pub fn of(periods: &'a Periods, ranks: &'a [usize], is_untimed: bool) -> Option<Self> {
+        let (steps, rows) = periods.table(ranks, is_untimed);
         let length = median(rows.iter().take(16).flatten().flatten().map(|period| period.length.into()))?;
-        (ranks.len() > 1).then_some(Self { periods, ranks, steps, rows, length })
+        (ranks.len() > 1).then_some(Self { periods, ranks, steps, rows, length, is_untimed })
     }
 
     /// `value` is told the row and the column.
@@ -97,7 +102,7 @@ impl<'a> Comparison<'a> {
             is_intermittent: excess.is_intermittent,
             equals: self.ranks.len() - 1,
             from_summaries: self.periods.from_summaries,
-            is_untimed: row.iter().flatten().any(|period| period.is_untimed),
+            is_untimed: self.is_untimed,
         }
     }
 
@@ -151,8 +156,7 @@ impl<'a> Comparison<'a> {
             f64::from(period.operations) >= whole[column] || habits[row] == Some(period.operations)
         };
         move |part| {
-            let values = self.values(|place, period| is_whole(place, period).then(|| part(period)));
-            combine(&values, &of_the_others(&values), |own, usual| own - usual)
+            over_the_others(&self.values(|place, period| is_whole(place, period).then(|| part(period))))
         }
     }
 

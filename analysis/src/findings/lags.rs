@@ -7,11 +7,12 @@
 use foldhash::HashMap;
 
 use super::comparison::{
-    Comparison, MIN_COMPUTE_EXCESS, MIN_HOST_EXCESS, Values, combine, excess_by_cause, named_cause, total,
+    Comparison, MIN_COMPUTE_EXCESS, MIN_HOST_EXCESS, Values, combine, excess_by_cause, named_cause,
+    over_the_others, total,
 };
 use super::suspects::{Suspect, Suspects, UNKNOWN_CAUSE, spare_whole_pipelines, unless_a_stage};
 use crate::job::Job;
-use crate::outliers::{Excess, of_the_others};
+use crate::outliers::Excess;
 use crate::periods::{Period, Periods};
 use crate::stats::{median, quantile};
 use crate::study::Study;
@@ -54,10 +55,7 @@ impl Waits {
                 }
             }
         }
-        Self {
-            in_groups,
-            elsewhere: combine(&elsewhere, &of_the_others(&elsewhere), |own, usual| own - usual),
-        }
+        Self { in_groups, elsewhere: over_the_others(&elsewhere) }
     }
 }
 

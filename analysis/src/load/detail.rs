@@ -209,10 +209,10 @@ async fn load_host(source: &Source<'_>, ranks: &mut [Rank], parts: &[Part]) -> R
         scan_of(source, Table::Calls, &columns, parts),
         known.clear(),
         |index, row: CallRow| {
-            let (doing, launches) = *known
+            let doing = *known
                 .entry((row.name.as_ptr().addr(), row.name.len()))
-                .or_insert_with(|| (doing_in_call(row.name), is_launch(row.name)));
-            ranks[index].has_launched |= launches;
+                .or_insert_with(|| doing_in_call(row.name));
+            ranks[index].has_launched |= matches!(doing, Doing::Launching);
             wanted_span!(row, parts[index]).inspect(|&span| ranks[index].doing[doing as usize].add(span));
         }
     )?;

@@ -135,24 +135,12 @@ async fn load_windows(
 ) -> Result<()> {
     let from_ns = times.iter().map(|time| *time.start()).min().unwrap_or(i64::MAX);
     let until_ns = times.iter().map(|time| *time.end()).max().unwrap_or(i64::MIN);
-    let columns = [
-        "start_ns",
-        "duration_ns",
-        "kind",
-        "name",
-        "comm",
-        "device",
-        "first_step",
-        "last_step",
-        "count",
-        "total_ns",
-    ];
     let scan = Scan {
         bounds: vec![(
             "start_ns",
             from_ns.saturating_sub(2 * gputrace_schema::Window::LONGEST_NS)..=until_ns,
         )],
-        ..source.scan(Table::Summaries, &columns)
+        ..source.scan(Table::Summaries, &Window::COLUMNS)
     };
     let mut known = HashMap::default();
     for_each_row!(source, scan, names.begin_batch(), |index, row: SummaryRow| {

@@ -18,6 +18,20 @@ fn is_pairwise(op: &str) -> bool {
 }
 
 impl Window {
+    /// All that these functions read but `max_ns`, which only findings need.
+    pub(super) const COLUMNS: [&str; 10] = [
+        "start_ns",
+        "duration_ns",
+        "kind",
+        "name",
+        "comm",
+        "device",
+        "first_step",
+        "last_step",
+        "count",
+        "total_ns",
+    ];
+
     pub(super) fn of(row: &SummaryRow<'_>) -> Self {
         let steps = row.first_step.zip(row.last_step);
         let steps = steps.filter(|&(first, last)| (0..=last).contains(&first) && last < i32::MAX.into());
@@ -63,19 +77,7 @@ pub(super) async fn load(
     parts: &[Part],
 ) -> Result<()> {
     let (Job { ranks, shapes, .. }, mut known) = (job, HashMap::default());
-    let columns = [
-        "start_ns",
-        "duration_ns",
-        "kind",
-        "name",
-        "comm",
-        "device",
-        "first_step",
-        "last_step",
-        "count",
-        "total_ns",
-        "max_ns",
-    ];
+    let columns = [&Window::COLUMNS[..], &["max_ns"]].concat();
     let until_ns = parts.iter().map(|part| *part.time_ns.end()).max().unwrap_or(i64::MAX);
     let scan = Scan {
         bounds: vec![("start_ns", i64::MIN..=until_ns)],

@@ -48,12 +48,13 @@ pub fn infer(job: &mut Job) {
     // Kernels that were timed for only a while have fewer steps for that reason.
     let length =
         |events: Vec<Event>| events.first().zip(events.last()).map_or(0, |(first, last)| last.1 - first.0);
-    let is_timed =
-        job.ranks.iter().take(8).all(|rank| length(by_kernels(rank)) >= length(by_operations(rank)) / 10 * 8);
+    let is_timed = || {
+        job.ranks.iter().take(8).all(|rank| length(by_kernels(rank)) >= length(by_operations(rank)) / 10 * 8)
+    };
     let events: &dyn Fn(&Rank) -> Vec<Event> = match (count(&by_kernels), count(&by_operations)) {
         (None, None) => return,
         (Some(kernels), operations)
-            if operations.is_none_or(|operations| kernels + 1 < operations && is_timed) =>
+            if operations.is_none_or(|operations| kernels + 1 < operations && is_timed()) =>
         {
             &by_kernels
         }
